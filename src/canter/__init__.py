@@ -1,0 +1,33 @@
+"""Fast deep reinforcement learning with Stable-Baselines3's interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from canter.core.errors import CanterError, CanterWarning
+
+if TYPE_CHECKING:
+    from canter.api.algorithms import A2C, PPO, load
+    from canter.api.evaluation import evaluate_policy
+
+__version__ = "0.1.0"
+__all__ = ["A2C", "PPO", "CanterError", "CanterWarning", "evaluate_policy", "load"]
+
+# Imported on first use, so that `canter --help` does not wait for JAX.
+_HOMES = {
+    "A2C": "canter.api.algorithms",
+    "PPO": "canter.api.algorithms",
+    "load": "canter.api.algorithms",
+    "evaluate_policy": "canter.api.evaluation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "common":
+        return import_module("canter.common")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'canter' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "common"]

@@ -1,0 +1,172 @@
+"""What PPO and A2C share: most settings, and the plan "collect a rollout, then learn from it"."""
+
+import abc
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from canter.algos.policy_gradient import Loss, PolicyGradient
+from canter.core import seeds
+from canter.core.errors import SettingError
+from canter.core.protocols import LearnerState, Outcome
+from canter.core.records import Arrays, Collect, Done, Progress, Rollout, Update
+from canter.core.schedules import Schedule, schedule, value_at
+from canter.core.settings import Settings, flag, nested, one_of, optional, real, setting, whole
+from canter.core.spaces import Layout
+from canter.data.rollouts import RolloutStore
+from canter.nets.actor_critic import ActorCriticPolicy
+from canter.nets.optimisers import Optimiser
+from canter.nets.options import POLICIES, PolicyOptions
+
+
+def learning_rate(default: float) -> Any:
+    return setting(default, schedule(real(0)), "The optimiser's step size: a number or a schedule.")
+
+
+def n_steps(default: int) -> Any:
+    return setting(default, whole(1), "Steps in each environment copy between two updates.")
+
+
+def gae_lambda(default: float) -> Any:
+    return setting(default, real(0, 1), "GAE's trade of bias (at 0) for variance (at 1).")
+
+
+def normalize_advantage(default: bool) -> Any:
+    return setting(default, flag, "Standardise the advantages in each minibatch.")
+
+
+def _norm_limit(name: str, value: Any) -> float | None:
+    return None if value is None or value == math.inf else real(0, above=True)(name, value)
+
+
+def _sample_freq(name: str, value: Any) -> int:
+    return whole(-1)(name, value) or -1
+
+
+@dataclass(frozen=True)
+class OnPolicyConfig(Settings, abc.ABC):
+    policy: str = setting("auto", one_of(*POLICIES), "The kind of network.", fixed=True)
+    learning_rate: Schedule = learning_rate(3e-4)
+    n_steps: int = n_steps(2048)
+    gamma: float = setting(0.99, real(0, 1), "The discount.")
+    gae_lambda: float = gae_lambda(0.95)
+    normalize_advantage: bool = normalize_advantage(True)
+    ent_coef: Schedule = setting(
+        0.0, schedule(real(0)), "Weight of the entropy bonus: a number or a schedule."
+    )
+    vf_coef: float = setting(0.5, real(0), "Weight of the value loss.")
+    max_grad_norm: float | None = setting(
+        0.5, _norm_limit, "Longer gradients are scaled down to this norm; None for no limit."
+    )
+    use_sde: bool = setting(False, flag, "Explore with gSDE, not step-wise noise.", fixed=True)
+    sde_sample_freq: int = setting(
+        -1, _sample_freq, "Steps between draws of gSDE's noise; -1 for once a rollout."
+    )
+    use_masking: bool | None = setting(
+        None,
+        optional(flag),
+        "Obey action masks. By default, whenever the environment offers them.",
+        fixed=True,
+    )
+    policy_kwargs: PolicyOptions = setting(
+        None, nested(PolicyOptions), "The network and the optimiser.", fixed=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sde_sample_freq > 0 and not self.use_sde:
+            raise SettingError("sde_sample_freq needs use_sde=True. Remove it otherwise.")
+
+    @property
+    def recurrent(self) -> bool:
+        return "Lstm" in self.policy
+
+    def check_slots(self, slots: int) -> None:
+        if self.normalize_advantage and self.n_steps * slots < 2:
+            raise SettingError(
+                "n_steps * n_envs must be at least 2, since one advantage cannot be standardised. "
+                "Raise n_steps, or set normalize_advantage=False."
+            )
+
+    def hyperparameters(self, progress: Progress) -> dict[str, float | None]:
+        """The learner's numbers at this point of the run; None switches one off."""
+        return {
+            "learning_rate": value_at("learning_rate", self.learning_rate, progress),
+            "ent_coef": value_at("ent_coef", self.ent_coef, progress),
+            "vf_coef": self.vf_coef,
+            "gamma": self.gamma,
+            "gae_lambda": self.gae_lambda,
+            "max_grad_norm": self.max_grad_norm,
+            "normalize_advantage": self.normalize_advantage or None,
+        }
+
+    @abc.abstractmethod
+    def request(self) -> Update:
+        """How a rollout is dealt into minibatches."""
+
+    @abc.abstractmethod
+    def default_optimiser(self) -> tuple[str, dict[str, Any]]:
+        """The optimiser's name and arguments, unless `policy_kwargs` names one."""
+
+
+_LOGGED = ("learning_rate", "clip_range", "clip_range_vf")
+
+
+class OnPolicy:
+    """An `Algorithm`, assembled from a config and a loss."""
+
+    def __init__(
+        self,
+        config: OnPolicyConfig,
+        observations: Layout,
+        actions: Layout,
+        *,
+        loss: Loss,
+        seed: int,
+        normalize: bool,
+    ) -> None:
+        self.config = config
+        options = config.policy_kwargs
+        generator = seeds.generator(seed, seeds.Stream.WEIGHTS)
+        self.policy = ActorCriticPolicy(
+            config.policy,
+            observations,
+            actions,
+            options,
+            generator,
+            normalize=normalize,
+            sde=config.use_sde,
+        )
+        kind, defaults = config.default_optimiser()
+        if options.optimizer_class is not None:
+            kind = options.optimizer_class
+            defaults = {"eps": 1e-5} if kind == "adam" else {}
+        kwargs = defaults | options.optimizer_kwargs
+        self._optimiser = Optimiser(kind, kwargs, self.policy.packing)
+        self.learner = PolicyGradient(self.policy, self._optimiser, loss)
+
+    def make_store(self, seed: int) -> RolloutStore:
+        return RolloutStore(seed)
+
+    def initial_weights(self) -> Any:
+        return self.policy.packing.initial
+
+    def initial_optimiser(self) -> Arrays:
+        return self._optimiser.initial_state(self.initial_weights())
+
+    def next(self, progress: Progress) -> Collect | Update | Done:
+        if progress.iterations < progress.chunks:
+            return self.config.request()
+        if progress.steps >= progress.budget:
+            return Done()
+        return Collect(self.config.n_steps, self.config.sde_sample_freq)
+
+    def update(
+        self, state: LearnerState, batch: Rollout, progress: Progress, reward_scale: float | None
+    ) -> Outcome:
+        numbers = self.config.hyperparameters(progress) | {"reward_scale": reward_scale}
+        hyper = {name: value for name, value in numbers.items() if value is not None}
+        outcome = self.learner.update(state, batch, hyper)
+        return outcome._replace(
+            metrics=lambda: outcome.metrics() | {k: hyper[k] for k in _LOGGED if k in hyper}
+        )

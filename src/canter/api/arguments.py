@@ -1,0 +1,100 @@
+"""From the arguments of `Algo(policy, env, ...)` to checked settings."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from canter.api.presets import find_preset, overlay, presets
+from canter.api.settings import RunSettings
+from canter.core.errors import SettingError, SettingTypeError, nearest, warn
+from canter.core.settings import Settings, refuse_unknown
+from canter.envs.make import is_instance, registered_id
+
+# SB3 takes these, and Canter has nothing that they could mean, apart from their defaults.
+_SB3_ONLY = {"rollout_buffer_class": None, "rollout_buffer_kwargs": None, "_init_setup_model": True}
+_SB3_ATTRIBUTES = {
+    "lr": "Assign learning_rate.",
+    "lr_schedule": "Assign learning_rate: it takes a schedule too.",
+    "env": "Load the model with the other environment: canter.load(path, env=...).",
+}
+
+
+class Arguments:
+    def __init__(self, algorithm: str, config: type[Settings], positional: str) -> None:
+        """`positional` lists the settings in the order of SB3's signature."""
+        self.algorithm, self._config, self._positional = algorithm, config, positional.split()
+        self.fields = config.fields() | RunSettings.fields()
+        self.run_names = frozenset(RunSettings.fields())
+
+    def parse(
+        self, policy: Any, env: Any, args: Sequence[Any], settings: Mapping[str, Any]
+    ) -> tuple[Any, RunSettings]:
+        given = dict(zip(self._positional, args))
+        if len(args) > len(given) or given.keys() & settings.keys():
+            raise SettingTypeError(
+                f"{self.algorithm} got too many arguments, or one twice. Pass settings by name."
+            )
+        given |= {"policy": policy, **settings}
+        for name, default in _SB3_ONLY.items():
+            if (given.pop(name, default) or None) != default:
+                raise SettingError(f"Canter has no use for SB3's {name}. Remove it.")
+        return self.split(self._with_preset(given, env))
+
+    def split(self, values: Mapping[str, Any]) -> tuple[Any, RunSettings]:
+        refuse_unknown(values, self.fields, self.algorithm)
+        run = RunSettings(**{k: v for k, v in values.items() if k in self.run_names})
+        return self._config(**{k: v for k, v in values.items() if k not in self.run_names}), run
+
+    def _with_preset(self, given: dict[str, Any], env: Any) -> dict[str, Any]:
+        name = given.get("preset")
+        if name == "auto":
+            name = registered_id(env)
+            if name not in presets(self.algorithm):
+                warn(f"{self.algorithm} has no preset for this environment, and uses its defaults.")
+                return given | {"preset": None}
+        if not isinstance(name, str):
+            return given
+        tuned = find_preset(self.algorithm, name).settings
+        if is_instance(env) and "n_envs" not in given:
+            slots, wanted = getattr(env, "num_envs", 1), tuned.pop("n_envs", 1)
+            if slots != wanted:
+                warn(
+                    f"The preset {name} is tuned for {wanted} environment copies, and this one "
+                    f"has {slots}. Pass an id or a function, so that Canter can make them."
+                )
+        if given.get("use_sde") is False:  # the preset's options for gSDE go with it
+            tuned.pop("sde_sample_freq", None)
+        return overlay(tuned, given | {"preset": name})
+
+    def is_assignable(self, name: str) -> bool:
+        """False for an attribute of the user's own. Raises where assigning would do nothing."""
+        if name not in self.fields:
+            match = nearest(name, self.fields, cutoff=0.85)
+            if hint := _SB3_ATTRIBUTES.get(name) or (match and f"Did you mean {match!r}?"):
+                raise SettingTypeError(f"{self.algorithm} has no setting {name!r}. {hint}")
+            return False
+        if self.fields[name].metadata["fixed"]:
+            raise SettingError(
+                f"{name} cannot change once the model is built. Pass it to {self.algorithm}(...)."
+            )
+        return True
+
+    def signature(self) -> inspect.Signature:
+        """What `help` and editors show in place of `*args, **settings`."""
+        kind = inspect.Parameter
+        defaults = {name: field.default for name, field in self.fields.items()} | _SB3_ONLY
+        by_name = [name for name in self.fields if name not in (*self._positional, "policy")]
+        return inspect.Signature(
+            [
+                *(kind(name, kind.POSITIONAL_OR_KEYWORD) for name in ("policy", "env")),
+                *(
+                    kind(n, kind.POSITIONAL_OR_KEYWORD, default=defaults[n])
+                    for n in self._positional
+                ),
+                *(kind(name, kind.KEYWORD_ONLY, default=defaults[name]) for name in by_name),
+            ]
+        )
+
+    def help(self) -> str:
+        lines = (f"    {name}: {field.metadata['help']}" for name, field in self.fields.items())
+        return "\n".join(["Settings:", *lines])

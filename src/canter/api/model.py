@@ -1,0 +1,329 @@
+"""What every algorithm's class offers: Stable-Baselines3's interface over Canter's parts."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, ClassVar, Self
+
+import canter
+from canter.api import parameters, stored_settings
+from canter.api.arguments import Arguments
+from canter.api.callbacks import as_callback
+from canter.api.prediction import Predictor, Query
+from canter.api.saving import SavedModel, save_model
+from canter.api.session import Session, tensorboard_folder
+from canter.api.settings import RunSettings
+from canter.core import seeds
+from canter.core.errors import SettingError, SettingTypeError, SpaceError, UsageError, brief, warn
+from canter.core.records import Progress
+from canter.core.settings import flag, optional, whole
+from canter.core.spaces import Layout
+from canter.data.normaliser import Normaliser
+from canter.envs.interface import class_names, is_as_registered, spec_id
+from canter.envs.make import make_envs
+from canter.envs.slots import Envs
+from canter.report.episodes import RecentEpisodes
+from canter.report.logger import Logger
+from canter.run import runtime
+from canter.run.folder import RunFolder
+from canter.run.trainer import Trainer
+
+_UNSET: Any = object()
+
+
+class Model:
+    """Every setting is also an attribute. Assigning one takes effect, or raises."""
+
+    _arguments: ClassVar[Arguments]
+    _assemble: ClassVar[Callable[..., Any]]
+    _log_interval: ClassVar[int]
+
+    def __init__(self, policy: str, env: Any, *args: Any, **settings: Any) -> None:
+        config, run = self._arguments.parse(policy, env, args, settings)
+        envs = _open(env, config, run)
+        self._build(config, run, envs.observations, envs.actions, run.seed)
+        self._use(env, envs)
+
+    def _build(
+        self, config: Any, run: RunSettings, observations: Layout, actions: Layout, seed: int | None
+    ) -> None:
+        runtime.configure()
+        device = runtime.find_device(run.device)
+        self._network_seed = seed = seeds.fresh_seed() if seed is None else seed
+        self._run = run if run.seed is not None else dataclasses.replace(run, seed=seed)
+        self._folder = RunFolder(run.run_dir) if run.run_dir else None
+        if self._folder:
+            self._folder.check_free()
+        self._observations, self._actions = observations, actions
+        self._algorithm = type(self)._assemble(
+            config, observations, actions, seed=seed, normalize=run.normalize
+        )
+        shapes = {i: observations.leaves[i].shape for i in self._algorithm.policy.inputs.normalised}
+        normaliser = Normaliser(shapes) if run.normalize else None
+        self._trainer = Trainer(self._algorithm, normaliser, seed, device)
+        self._predictor = Predictor(self._trainer, observations, actions)
+        self._episodes, self._logger = RecentEpisodes(run.stats_window_size), Logger()
+        self._envs: Envs | None = None
+        self._source: Any = None  # `env` as the user gave it
+        self._env_id: str | None = None
+        self._masked = self._learning = False
+
+    def _use(self, source: Any, envs: Envs) -> None:
+        self._source, self._envs = source, envs
+        # Kept only where the id alone makes this environment again.
+        named = isinstance(source, str)
+        self._env_id = source if named else spec_id(source) if is_as_registered(source) else None
+        self._run = dataclasses.replace(self._run, n_envs=envs.count)
+
+    @classmethod
+    def load(cls, path: Any, env: Any = None, **overrides: Any) -> Self:
+        """Open a saved model or a run folder. `env` is needed only to learn on.
+
+        `overrides` replace saved settings, and give back the functions and classes that a file
+        never holds, such as `features_extractor_class`.
+        """
+        saved = SavedModel.read(path)
+        if saved.algorithm != cls._arguments.algorithm:
+            raise SettingError(
+                f"{saved.path} holds a {saved.algorithm} model, not {cls._arguments.algorithm}. "
+                "Open it with canter.load."
+            )
+        return cls._restore(saved, env, overrides)
+
+    @classmethod
+    def _restore(cls, saved: SavedModel, env: Any, overrides: Mapping[str, Any]) -> Self:
+        config, run = saved.settings(cls._arguments, env, overrides)
+        model = cls.__new__(cls)
+        envs = None if env is None else _open(env, config, run)
+        if envs:
+            check_spaces(envs, saved.observations, saved.actions, exactly=True)
+        model._build(config, run, saved.observations, saved.actions, saved.network_seed)
+        saved.fill(model)
+        if envs:
+            model._use(env, envs)
+        return model
+
+    def save(self, path: Any, replay: bool = False) -> None:
+        """Write `path`.zip, with all that is needed to predict and to learn on.
+
+        An on-policy model has no replay, so its file is complete whatever `replay` says.
+        """
+        flag("replay", replay)
+        save_model(self, path)
+
+    def learn(
+        self,
+        total_timesteps: float,
+        callback: Any = None,
+        log_interval: int | None = _UNSET,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Train for `total_timesteps` more steps, rounded up to whole rollouts.
+
+        Args:
+            callback: a `BaseCallback`, a function of `(locals, globals)`, or a list of them.
+                Returning False stops the run on that step.
+            log_interval: updates between rows of the log (PPO: 1, A2C: 100); None for no log.
+            tb_log_name: the run's name under `tensorboard_log`; by default the algorithm's.
+            reset_num_timesteps: count from zero, with new episodes and restarted schedules.
+                False goes on from where the last call stopped.
+            progress_bar: show steps, speed, time left and the recent return.
+        """
+        total = whole(0)("total_timesteps", total_timesteps)
+        interval = self._log_interval if log_interval is _UNSET else log_interval
+        interval = optional(whole(1))("log_interval", interval)
+        fresh = flag("reset_num_timesteps", reset_num_timesteps)
+        progress_bar = flag("progress_bar", progress_bar)
+        callback = None if callback is None else as_callback(callback)
+        envs = self._ready_to_learn(total)
+
+        trainer = self._trainer
+        if fresh:
+            trainer.leave_episodes()
+            self._episodes.clear()
+            before = trainer.progress
+            trainer.progress = Progress(
+                updates=before.updates, gradient_steps=before.gradient_steps
+            )
+        trainer.progress.budget = trainer.progress.steps + total
+        self._algorithm.config.hyperparameters(trainer.progress)  # a bad schedule fails early
+        trainer.attach(envs, replay=self._run.replay_episodes)
+        self._note_masks(envs)
+        name, root = self._arguments.algorithm, self._run.tensorboard_log
+        if self._folder:
+            settings = stored_settings.store(self._settings(), tables=False)
+            about = {"canter": canter.__version__, "algorithm": name, "env": self._env_id}
+            self._folder.claim({**about, "steps": total, "settings": settings})
+        tensorboard = tensorboard_folder(root, tb_log_name or name, fresh=fresh) if root else None
+        self._learning = True
+        try:
+            Session(self, envs, callback, interval).run(tensorboard, progress_bar)
+        finally:
+            self._learning = False
+        return self
+
+    def _ready_to_learn(self, total: int) -> Envs:
+        if self._learning:
+            raise UsageError("learn was called from its own callback. Let the first call return.")
+        if self._envs is None:
+            raise UsageError(
+                "This model has no environment: it was loaded without one, or closed. To learn "
+                "on, pass one: canter.load(path, env=...)."
+            )
+        values = self._settings()
+        for lacking in stored_settings.absent(values):
+            lacking()
+        stored_settings.announce_tables(values)
+        rollout = self.n_steps * self._envs.count
+        if total < rollout:
+            outcome = f"it is rounded up to {rollout:,}" if total else "nothing is learnt"
+            warn(
+                f"total_timesteps={total:,} is less than one update needs (n_steps * n_envs = "
+                f"{rollout:,}), so {outcome}. Raise the budget, or lower n_steps."
+            )
+        return self._envs
+
+    def _note_masks(self, envs: Envs) -> None:
+        if self._masked and not envs.masked and self.use_masking is None:
+            warn(f"This model learnt with action masks, and {envs.name} offers none.")
+        self._masked = envs.masked
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        *,
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        """An action for one raw observation, or a batch for a batch, and the policy's next state.
+
+        A recurrent policy takes the state that it last returned, and `episode_start` to forget
+        it. For any other the state is None.
+        """
+        query = self._query(observation, state, episode_start, action_masks)
+        return self._predictor.act(query, flag("deterministic", deterministic))
+
+    def predict_values(self, observation: Any, state: Any = None, episode_start: Any = None) -> Any:
+        """The critic's value of each observation; with `normalize=True`, in scaled rewards."""
+        return self._predictor.values(self._predictor.read(observation, state, episode_start, None))
+
+    def action_probabilities(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        *,
+        action_masks: Any = None,
+    ) -> Any:
+        """The probability of each discrete choice, laid out as a flat action mask is."""
+        query = self._query(observation, state, episode_start, action_masks)
+        return self._predictor.probabilities(query)
+
+    def _query(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> Query:
+        if self._masked and masks is None:
+            warn(
+                "This model learnt with action masks, and without them may pick an illegal "
+                "action. Pass action_masks=..."
+            )
+        return self._predictor.read(observation, state, episode_start, masks)
+
+    def get_parameters(self) -> parameters.Parameters:
+        """A copy of the weights ("policy"), the optimiser's state, and any running statistics."""
+        return parameters.get_parameters(self._trainer, self._algorithm.policy.packing)
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True) -> None:
+        """Take what `get_parameters` gave, or a saved model's. The optimiser may be left out."""
+        given = load_path_or_dict
+        if not isinstance(given, Mapping):
+            given = SavedModel.read(given).parameters
+        parameters.set_parameters(self._trainer, self._algorithm.policy.packing, given, exact_match)
+
+    def close(self) -> None:
+        """Close the environments that the model made. It can still predict and be saved."""
+        if self._learning:
+            raise UsageError("close was called during learn. Return False from a callback first.")
+        if self._envs:
+            self._trainer.detach()
+            self._envs.close()
+            self._envs = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def num_timesteps(self) -> int:
+        return self._trainer.progress.steps
+
+    @property
+    def observation_space(self) -> Any:
+        return self._observations.space
+
+    @property
+    def action_space(self) -> Any:
+        return self._actions.space
+
+    @property
+    def logger(self) -> Logger:
+        return self._logger
+
+    def _settings(self) -> dict[str, Any]:
+        return stored_settings.plain(self._algorithm.config) | stored_settings.plain(self._run)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._arguments.fields:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        holder = self._run if name in self._arguments.run_names else self._algorithm.config
+        value = getattr(holder, name)
+        if name == "policy_kwargs":
+            value = stored_settings.plain(holder)[name]
+        # Read-only, since a change to a copy would be ignored.
+        if isinstance(value, dict):
+            return MappingProxyType(value)
+        return tuple(value) if isinstance(value, list) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or not self._arguments.is_assignable(name):
+            super().__setattr__(name, value)
+        elif name in self._arguments.run_names:
+            self._run = dataclasses.replace(self._run, **{name: value})
+        else:
+            config = dataclasses.replace(self._algorithm.config, **{name: value})
+            config.check_slots(self.n_envs)
+            self._algorithm.config = config
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._arguments.fields]
+
+    def __reduce__(self) -> Any:
+        raise SettingTypeError("A model cannot be pickled or copied. Use save and canter.load.")
+
+    def __repr__(self) -> str:
+        where = self._env_id or (self._envs.name if self._envs else "no environment")
+        return f"<{type(self).__name__} on {where}, {self.num_timesteps:,} steps>"
+
+
+def _open(env: Any, config: Any, run: RunSettings) -> Envs:
+    envs = make_envs(env, run.recipe())
+    envs.use_masking = config.use_masking
+    if run.normalize and "VecNormalize" in class_names(envs.env):
+        raise SettingError("normalize=True would normalise a VecNormalize again. Use one of them.")
+    config.check_slots(envs.count)
+    return envs
+
+
+def check_spaces(envs: Envs, observations: Layout, actions: Layout, *, exactly: bool) -> None:
+    """Refuse environments that a model was not made for. Actions must always match exactly."""
+    pairs = (observations, envs.observations, exactly), (actions, envs.actions, True)
+    for ours, theirs, strict in pairs:
+        if not ours.matches(theirs, exactly=strict):
+            raise SpaceError(
+                f"{envs.name} has the {ours.role} space {brief(theirs.space)}, and the model was "
+                f"made for {brief(ours.space)}. Use the environment and wrappers it learnt on."
+            )

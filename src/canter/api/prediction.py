@@ -1,0 +1,141 @@
+"""A policy's answers for the user's own observations: one, or a batch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from canter.core import seeds
+from canter.core.errors import NonFiniteError, SpaceError, UsageError, brief
+from canter.core.records import Arrays, Observation, Params, State
+from canter.core.spaces import Layout
+from canter.envs.actions import action_decoder
+from canter.envs.masks import MaskReader
+from canter.envs.values import numeric, read, read_flags
+from canter.run.forward import Forward
+from canter.run.trainer import Trainer
+
+
+class Query(NamedTuple):
+    """Checked inputs, as a batch."""
+
+    state: Arrays
+    observation: Observation
+    first: np.ndarray
+    single: bool
+
+
+class Predictor:
+    def __init__(self, trainer: Trainer, observations: Layout, actions: Layout) -> None:
+        self._trainer, self._observations, self._actions = trainer, observations, actions
+        self._policy: Any = trainer.algorithm.policy
+        self._decode, self._masks = action_decoder(actions), MaskReader(actions)
+        # A stream of its own, so that predicting never changes what is learnt.
+        self._generator = seeds.generator(trainer.seed, seeds.Stream.PREDICTION)
+        self._forwards: dict[tuple, Forward] = {}
+        self._last: tuple[tuple, Params, Callable[..., Arrays]] | None = None
+
+    def read(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> Query:
+        try:
+            return self._read(observation, state, episode_start, masks)
+        except (SpaceError, NonFiniteError) as error:
+            message = f"The model was given {error}."
+            match observation:
+                case tuple((_, dict())):
+                    message += " If this is what reset() returned, unpack it: observation, info."
+            raise type(error)(message) from None
+
+    def _read(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> Query:
+        lead = self._observations.leaves[0]
+        shape = numeric(self._observations.split(observation)[0], lead.name).shape
+        single = len(shape) != len(lead.shape) + 1
+        leaves = read(self._observations, observation, () if single else shape[:1])
+        count = 1 if single else shape[0]
+        if count == 0:
+            raise SpaceError("an empty batch of observations")
+        dtypes = self._policy.input_dtypes
+        leaves = tuple(np.asarray(x[None] if single else x, d) for x, d in zip(leaves, dtypes))
+        first = np.zeros(count, bool)
+        if episode_start is not None:
+            first = read_flags(np.atleast_1d(episode_start), "episode_start", (count,))
+        mask = None if masks is None else self._read_masks(masks, count, single)
+        return Query(self._read_state(state, count), Observation(leaves, mask), first, single)
+
+    def _read_masks(self, masks: Any, count: int, single: bool) -> np.ndarray:
+        if self._masks.size == 0:
+            raise SpaceError("action_masks, but its actions are all continuous")
+        if single or (count == 1 and not _is_rows(masks, 1)):
+            return self._masks.read(masks)[None]
+        if not _is_rows(masks, count):
+            raise SpaceError(f"the action_masks {brief(masks)}, where {count} rows are needed")
+        return np.stack([self._masks.read(mask) for mask in masks])
+
+    def _read_state(self, state: Any, count: int) -> Arrays:
+        """Users hold the state as SB3 gives it: [layers, batch, width]."""
+        blank = self._policy.initial_state(count)
+        if state is None:
+            return blank
+        if not blank:
+            raise SpaceError("a state, but its policy has no memory")
+        wanted = [part.swapaxes(0, 1).shape for part in blank]
+        if not isinstance(state, tuple | list) or [np.shape(part) for part in state] != wanted:
+            raise SpaceError(
+                f"a state that is not arrays of shapes {wanted}. Pass what the last predict "
+                "returned, or None"
+            )
+        return tuple(np.asarray(part, np.float32).swapaxes(0, 1) for part in state)
+
+    def _call(self, function: str, query: Query, *noise: Arrays) -> Arrays:
+        params, (leaves, mask) = self._trainer.params, query.observation
+        key = (function, len(query.first), mask is None)
+        if self._last is None or self._last[0] != key or self._last[1] is not params:
+            if key not in self._forwards:
+                if len(self._forwards) >= 32:
+                    del self._forwards[next(iter(self._forwards))]
+                make = functools.partial(Forward, getattr(self._policy, function), params)
+                self._forwards[key] = make((*query[:3], *noise), self._trainer.device)
+            self._last = key, params, self._forwards[key].bind(params)
+        masks = () if mask is None else (mask,)
+        drawn = noise[0] if noise else ()
+        return self._last[2](*query.state, *leaves, *masks, query.first, *drawn)
+
+    def act(self, query: Query, deterministic: bool) -> tuple[Any, Arrays | None]:
+        count = len(query.first)
+        noise = tuple(
+            np.zeros((count, *noise.shape), np.float32)
+            if deterministic
+            else noise.draw(self._generator, count)
+            for noise in self._policy.noise
+        )
+        results = self._call("act", query, noise)
+        try:
+            action = self._decode(results)
+        except NonFiniteError as error:
+            raise NonFiniteError(f"The policy gave {error}: its network overflowed.") from None
+        state = tuple(x.swapaxes(0, 1) for x in results[len(action) :][: len(query.state)])
+        actions = self._actions
+        return actions.member(action, 0) if query.single else actions.join(action), state or None
+
+    def values(self, query: Query) -> Any:
+        return self._unbatch(query, self._call("values", query)[0])
+
+    def probabilities(self, query: Query) -> Any:
+        if self._masks.size == 0:
+            raise UsageError("action_probabilities needs discrete actions; these are continuous.")
+        return self._unbatch(query, self._call("probabilities", query)[0])
+
+    @staticmethod
+    def _unbatch(query: Query, rows: np.ndarray) -> np.ndarray:
+        return np.array(rows[0] if query.single else rows)
+
+    def get_state(self) -> State:
+        return {"generator": self._generator.bit_generator.state}
+
+    def set_state(self, state: State) -> None:
+        self._generator.bit_generator.state = state["generator"]
+
+
+def _is_rows(masks: Any, count: int) -> bool:
+    sized = isinstance(masks, list | tuple) or np.ndim(masks) > 1
+    return sized and len(masks) == count and not np.isscalar(masks[0])

@@ -1,0 +1,96 @@
+"""The settings that every algorithm has, whatever its learning rule."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from canter.core.errors import SettingError, SettingTypeError, brief
+from canter.core.settings import Settings, flag, keywords, optional, setting, whole
+from canter.envs.make import Recipe
+from canter.run.folder import check_path
+from canter.run.runtime import check_device
+
+
+def _wrappers(name: str, value: Any) -> list[Any]:
+    wrappers = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    if not all(map(callable, wrappers)):
+        raise SettingTypeError(
+            f"{name} must be a list of classes or functions that take an environment and return "
+            f"one, not {brief(value)}."
+        )
+    return wrappers
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise SettingTypeError(f"{name} must be a name, not {brief(value)}.")
+    return value
+
+
+@dataclass(frozen=True)
+class RunSettings(Settings):
+    seed: int | None = setting(
+        None,
+        optional(whole(0)),
+        "The root of all random numbers. By default one is drawn, and kept as `model.seed`.",
+        fixed=True,
+    )
+    device: str = setting(
+        "auto", check_device, "'cpu', 'cuda', 'cuda:N', or 'auto' for JAX's default.", fixed=True
+    )
+    verbose: int = setting(
+        0,
+        lambda name, value: whole(0, 2)(name, int(value) if isinstance(value, bool) else value),
+        "Above 0, print each row of the log.",
+    )
+    tensorboard_log: str | None = setting(
+        None, optional(check_path), "A folder for TensorBoard logs.", fixed=True
+    )
+    stats_window_size: int = setting(
+        100, whole(1), "Episodes that the logged means cover.", fixed=True
+    )
+    n_envs: int | None = setting(
+        None,
+        optional(whole(1)),
+        "Environment copies. Several need an id or a function.",
+        fixed=True,
+    )
+    env_kwargs: dict[str, Any] = setting(
+        None, keywords, "Arguments for `gymnasium.make`, or for your function.", fixed=True
+    )
+    wrappers: list[Any] = setting(
+        None, _wrappers, "Applied to each copy, innermost first.", fixed=True
+    )
+    frame_stack: int | None = setting(
+        None, optional(whole(1)), "Observe this many frames, after the wrappers.", fixed=True
+    )
+    normalize: bool = setting(
+        False, flag, "Normalise observations and rewards, inside the model.", fixed=True
+    )
+    run_dir: str | None = setting(
+        None, optional(check_path), "A folder for settings, logs and models.", fixed=True
+    )
+    checkpoint_freq: int | None = setting(
+        None,
+        optional(whole(1)),
+        "Save into `run_dir` at the first update past every so many steps.",
+    )
+    replay_episodes: bool = setting(
+        True,
+        flag,
+        "After `load`, replay the running episodes' actions so as to go on exactly. Turn it off "
+        "for a real device.",
+    )
+    preset: str | None = setting(
+        None,
+        optional(_text),
+        "Tuned settings: an environment's id, or 'auto' for those of `env`. Yours win.",
+        fixed=True,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.checkpoint_freq and not self.run_dir:
+            raise SettingError("checkpoint_freq needs a run_dir to save into.")
+
+    def recipe(self) -> Recipe:
+        return Recipe(self.n_envs, self.env_kwargs, self.wrappers, self.frame_stack or 1)

@@ -1,0 +1,57 @@
+"""Values as people type them. Nothing is evaluated."""
+
+import ast
+import os
+import shlex
+import subprocess
+from collections.abc import Sequence
+from typing import Any
+
+from canter.core.errors import SettingError
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def parse_value(text: str) -> Any:
+    """A Python or JSON literal, or `dict(a=1)`. A bare word, or anything else, is text."""
+    try:
+        return _literal(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        return int(text) if text.isdecimal() and len(text) < 20 else text
+
+
+def _literal(node: Any) -> Any:
+    match node:
+        case ast.Name(id=word):
+            return float(word) if word in ("inf", "nan") else _WORDS.get(word.lower(), word)
+        case ast.List(elts=items):
+            return [_literal(item) for item in items]
+        case ast.Tuple(elts=items):
+            return tuple(_literal(item) for item in items)
+        case ast.Dict(keys=keys, values=values):
+            return {_literal(key): _literal(value) for key, value in zip(keys, values)}
+        case ast.Call(func=ast.Name(id="dict"), args=[], keywords=keywords):
+            return {keyword.arg: _literal(keyword.value) for keyword in keywords}
+    return ast.literal_eval(node)
+
+
+def parse_settings(assignments: Sequence[str]) -> dict[str, Any]:
+    """KEY=VALUE pairs. A dotted key reaches into a dict; a later pair wins."""
+    settings: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        *parents, name = key.strip().split(".")
+        if not equals or not all([*parents, name]):
+            raise SettingError(f"--set takes KEY=VALUE, such as gamma=0.98, not {assignment!r}.")
+        holder = settings
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+            if not isinstance(holder, dict):
+                raise SettingError(f"--set {key}: {parent} was set to something that is no dict.")
+        holder[name] = text if name in ("run_dir", "tensorboard_log") else parse_value(text)
+    return settings
+
+
+def command_line(*words: str) -> str:
+    """The words as this system's shell needs them typed."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

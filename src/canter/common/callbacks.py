@@ -1,0 +1,3 @@
+from canter.api.callbacks import BaseCallback, CallbackList, ConvertCallback
+
+__all__ = ["BaseCallback", "CallbackList", "ConvertCallback"]

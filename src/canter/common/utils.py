@@ -1,0 +1,3 @@
+from canter.core.schedules import LinearSchedule
+
+__all__ = ["LinearSchedule"]

@@ -1,0 +1,1 @@
+"""Records, protocols, settings, seeds, schedules and errors. Nothing here needs JAX."""

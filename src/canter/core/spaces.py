@@ -1,0 +1,199 @@
+"""Any supported Gymnasium space as a flat list of array-valued leaves."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from canter.core.errors import SpaceError, brief
+from canter.core.records import State
+
+Path = tuple[str | int, ...]
+
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Leaf:
+    """One Box, Discrete, MultiDiscrete or MultiBinary, and where it lies in the whole space."""
+
+    def __init__(self, space: Any, path: Path, name: str) -> None:
+        self.space, self.path, self.name = space, path, name
+        self.shape: tuple[int, ...] = tuple(int(n) for n in space.shape)
+        self.size = math.prod(self.shape)
+        self.dtype = np.dtype(space.dtype)
+        self.is_float = self.dtype.kind == "f"
+        self.is_box = isinstance(space, spaces.Box)
+        self.is_binary = isinstance(space, spaces.MultiBinary)
+        self.is_numbers = self.is_box or self.is_binary  # as opposed to labels of choices
+        self._is_scalar = isinstance(space, spaces.Discrete)
+        if self.size == 0 or self.dtype.itemsize > 8:
+            raise SpaceError(
+                f"The {name} space {space} is not supported: it needs at least one element, "
+                "of at most 64 bits."
+            )
+        if self.is_box:
+            self.low, self.high = space.low, space.high
+            return
+        self.low = np.broadcast_to(getattr(space, "start", 0), self.shape).astype(np.int64)
+        counts = 2 if self.is_binary else getattr(space, "nvec", getattr(space, "n", None))
+        self.counts = np.broadcast_to(np.asarray(counts, np.int64), self.shape)
+        self.high = self.low + self.counts - 1
+        if self.low.min() < -(2**31) or self.high.max() >= 2**31:
+            raise SpaceError(f"The {name} space {space} does not fit 32 bits. Use a lower start.")
+
+    def member(self, batch: np.ndarray, row: int) -> Any:
+        # A Discrete's members are scalars; the others' are arrays, even with no axes.
+        return batch[row] if self._is_scalar else batch[row, ...].copy()
+
+    @property
+    def blocks(self) -> list[tuple[int, int]]:
+        """Runs of neighbouring elements with equally many choices, as (elements, choices)."""
+        runs = itertools.groupby(self.counts.ravel().tolist())
+        return [(len(list(run)), count) for count, run in runs]
+
+    @property
+    def is_pixels(self) -> bool:
+        """Whether the values are bytes that use their whole range."""
+        if not self.is_box or self.dtype != np.uint8:
+            return False
+        return bool((self.low == 0).all() and (self.high == 255).all())
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.shape) == 3 and self.is_pixels
+
+    @property
+    def channels_first(self) -> bool:
+        """For three axes: the channels are taken to be the shorter of the two ends."""
+        return self.shape[0] <= self.shape[2]
+
+
+class Layout:
+    """Takes members of a space apart into leaves, and puts them together again."""
+
+    def __init__(self, space: Any, role: str) -> None:
+        self.space, self.role = space, role
+        self.leaves = tuple(_leaves(space, (), role))
+        self.is_plain = self.leaves[0].path == ()
+
+    def split(self, value: Any) -> list[Any]:
+        return [value] if self.is_plain else list(_split(self.space, value, self.role))
+
+    def join(self, parts: Iterable[Any]) -> Any:
+        return _join(self.space, iter(parts))
+
+    def member(self, batch: Sequence[np.ndarray], row: int) -> Any:
+        """One row of a batch of leaves, as a member of the space that shares no memory."""
+        if self.is_plain:
+            return self.leaves[0].member(batch[0], row)
+        return self.join([leaf.member(part, row) for leaf, part in zip(self.leaves, batch)])
+
+    def zeros(self, *leading: int) -> tuple[np.ndarray, ...]:
+        return tuple(np.zeros((*leading, *leaf.shape), leaf.dtype) for leaf in self.leaves)
+
+    def matches(self, other: "Layout", *, exactly: bool) -> bool:
+        """Whether a network for one fits the other. `exactly` adds Boxes' bounds and dtypes."""
+
+        def same(ours: Leaf, theirs: Leaf) -> bool:
+            if any(getattr(ours, key) != getattr(theirs, key) for key in _STRUCTURE):
+                return False
+            if ours.is_box and not exactly:
+                return ours.is_image == theirs.is_image
+            bounds = np.array_equal(ours.low, theirs.low) and np.array_equal(ours.high, theirs.high)
+            return bounds and (not ours.is_box or ours.dtype == theirs.dtype)
+
+        return len(self.leaves) == len(other.leaves) and all(map(same, self.leaves, other.leaves))
+
+
+_STRUCTURE = ("path", "shape", "is_box", "is_binary")
+
+
+def _children(space: Any) -> list[tuple[Any, Any]]:
+    parts = space.spaces
+    return list(parts.items() if isinstance(space, spaces.Dict) else enumerate(parts))
+
+
+def _leaves(space: Any, path: Path, name: str) -> Iterator[Leaf]:
+    if isinstance(space, _ARRAY_SPACES):
+        yield Leaf(space, path, name)
+    elif isinstance(space, spaces.Dict | spaces.Tuple) and space.spaces:
+        for key, child in _children(space):
+            if not isinstance(key, str | int):
+                raise SpaceError(f"The {name} space has the key {key!r}. Use strings as keys.")
+            yield from _leaves(child, (*path, key), f"{name}[{key!r}]")
+    else:
+        raise SpaceError(
+            f"The {name} space {brief(space)} is not supported. Use Gymnasium's Box, Discrete, "
+            "MultiDiscrete or MultiBinary, or a Dict or Tuple of them; a wrapper can convert it."
+        )
+
+
+def _split(space: Any, value: Any, name: str) -> Iterator[Any]:
+    if isinstance(space, spaces.Dict):
+        if not isinstance(value, Mapping) or value.keys() != space.spaces.keys():
+            found = f"keys {list(value)}" if isinstance(value, Mapping) else brief(value)
+            raise SpaceError(f"{name} with {found}, where its space has keys {list(space.spaces)}")
+    elif isinstance(space, spaces.Tuple):
+        sized = isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
+        if not sized or len(value) != len(space):
+            raise SpaceError(f"{name} {brief(value)}, where its space is a tuple of {len(space)}")
+    else:
+        yield value
+        return
+    for key, child in _children(space):
+        yield from _split(child, value[key], f"{name}[{key!r}]")
+
+
+def _join(space: Any, parts: Iterator[Any]) -> Any:
+    if isinstance(space, _ARRAY_SPACES):
+        return next(parts)
+    if isinstance(space, spaces.Dict):
+        return {key: _join(child, parts) for key, child in space.spaces.items()}
+    return tuple(_join(child, parts) for child in space.spaces)
+
+
+def replace_leaves(space: Any, leaves: Iterator[Any]) -> Any:
+    """The same nesting around other leaf spaces."""
+    if isinstance(space, _ARRAY_SPACES):
+        return next(leaves)
+    children = [(key, replace_leaves(child, leaves)) for key, child in _children(space)]
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(children)
+    return spaces.Tuple(child for _, child in children)
+
+
+def space_to_state(space: Any) -> State:
+    if isinstance(space, spaces.Box):
+        return {"type": "Box", "low": space.low, "high": space.high}
+    if isinstance(space, spaces.Discrete):
+        n, start = int(space.n), int(space.start)
+        return {"type": "Discrete", "n": n, "start": start, "dtype": np.dtype(space.dtype).name}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    children = [[key, space_to_state(child)] for key, child in _children(space)]
+    return {"type": "Dict" if isinstance(space, spaces.Dict) else "Tuple", "spaces": children}
+
+
+def space_from_state(state: State) -> Any:
+    match state["type"]:
+        case "Box":
+            low = state["low"]
+            return spaces.Box(low, state["high"], low.shape, low.dtype)
+        case "Discrete":
+            # Older Gymnasium has no dtype here, and so saved only int64.
+            dtype = {} if state["dtype"] == "int64" else {"dtype": state["dtype"]}
+            return spaces.Discrete(state["n"], start=state["start"], **dtype)
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(state["nvec"], state["nvec"].dtype, start=state["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(state["n"])
+        case "Dict":
+            return spaces.Dict([(key, space_from_state(child)) for key, child in state["spaces"]])
+        case "Tuple":
+            return spaces.Tuple(space_from_state(child) for _, child in state["spaces"])
+    raise ValueError(f"unknown space {state['type']!r}")

@@ -1,0 +1,1 @@
+"""Stores of experience, and statistics over it."""

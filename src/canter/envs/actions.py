@@ -1,0 +1,47 @@
+"""From what a policy puts out to members of the action space."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from canter.core.errors import NonFiniteError
+from canter.core.records import Arrays
+from canter.core.spaces import Layout, Leaf
+from canter.envs.values import all_true
+
+Decode = Callable[[np.ndarray], np.ndarray]
+
+
+def action_decoder(layout: Layout) -> Callable[[Arrays], Arrays]:
+    """A function that clips, rounds, offsets and casts a batch of a policy's actions."""
+    decoders = [_box(leaf) if leaf.is_box else _choice(leaf) for leaf in layout.leaves]
+    if len(decoders) == 1:
+        (only,) = decoders
+        return lambda action: (only(action[0]),)
+    return lambda action: tuple([decode(part) for decode, part in zip(decoders, action)])
+
+
+def _choice(leaf: Leaf) -> Decode:
+    dtype, start = leaf.dtype, leaf.low
+    if not start.any():
+        return lambda index: index.astype(dtype)
+    return lambda index: (index + start).astype(dtype)
+
+
+def _box(leaf: Leaf) -> Decode:
+    dtype, low, high = leaf.dtype, leaf.low[None], leaf.high[None]
+    if leaf.is_float:
+        # An infinite bound still ends where the dtype does.
+        largest = np.finfo(dtype).max
+        low, high = np.maximum(low, -largest), np.minimum(high, largest)
+
+    def decode(values: np.ndarray) -> np.ndarray:
+        if not all_true(np.isfinite(values)):
+            raise NonFiniteError(f"a non-finite {leaf.name}")
+        if not leaf.is_float:
+            # The ends of 64-bit integers are not floats, so the exact clip comes after the cast.
+            near = np.rint(values.astype(np.float64)).clip(low, high)
+            values = near.clip(-(2.0**62), 2.0**62).astype(dtype)
+        return np.minimum(np.maximum(values, low), high).astype(dtype, copy=False)
+
+    return decode

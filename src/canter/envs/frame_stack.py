@@ -1,0 +1,70 @@
+"""The last few observations as one, laid out as SB3's `VecFrameStack` lays them out."""
+
+from collections import deque
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from canter.core.records import Arrays
+from canter.core.spaces import Layout, Leaf, replace_leaves
+from canter.envs.interface import name_of, unpack_reset
+from canter.envs.slots import VALUE_ERRORS
+from canter.envs.values import read
+
+
+class FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Joins frames, oldest first, along an image's channels or any other leaf's last axis.
+
+    Before an episode's first frame stand zeros, or a discrete leaf's lowest value.
+    """
+
+    def __init__(self, env: gymnasium.Env[Any, Any], frames: int) -> None:
+        super().__init__(env)
+        self._layout = Layout(env.observation_space, "observation")
+        self._frames: deque[Arrays] = deque(maxlen=frames)
+        leaves = self._layout.leaves
+        blank = tuple(
+            np.zeros(leaf.shape, leaf.dtype) if leaf.is_box else leaf.low.astype(leaf.dtype)
+            for leaf in leaves
+        )
+        self._padding = [blank] * frames
+        stacked = (_stacked_space(leaf, frames) for leaf in leaves)
+        self.observation_space = replace_leaves(env.observation_space, stacked)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        result = self.env.reset(seed=seed, options=options)
+        observation, info = unpack_reset(name_of(self.env), result)
+        self._frames.extend(self._padding)
+        return self._push(observation), info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return self._push(observation), reward, terminated, truncated, info
+
+    def _push(self, observation: Any) -> Any:
+        try:
+            self._frames.append(tuple(leaf.copy() for leaf in read(self._layout, observation)))
+        except VALUE_ERRORS as error:
+            raise BadFrame(error) from None
+        return self._layout.join(map(_stack, self._layout.leaves, zip(*self._frames)))
+
+
+class BadFrame(Exception):
+    """Carries a failed check out to `Copies`, which knows the slot and the step."""
+
+
+def _stack(leaf: Leaf, frames: Any) -> np.ndarray:
+    if not leaf.shape or (leaf.is_pixels and len(leaf.shape) == 2):
+        return np.stack(frames)
+    return np.concatenate(frames, 0 if leaf.is_image and leaf.channels_first else -1)
+
+
+def _stacked_space(leaf: Leaf, frames: int) -> Any:
+    low, high = _stack(leaf, [leaf.low] * frames), _stack(leaf, [leaf.high] * frames)
+    if leaf.is_box:
+        return spaces.Box(low, high, dtype=leaf.space.dtype)
+    if leaf.is_binary:
+        return spaces.MultiBinary(low.shape)
+    return spaces.MultiDiscrete(high - low + 1, start=low)

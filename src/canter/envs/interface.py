@@ -1,0 +1,109 @@
+"""Telling a Gymnasium environment from an old Gym one, and looking through wrappers."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+from gymnasium.wrappers import TimeLimit
+
+from canter.core.errors import EnvError, brief
+
+MONITORS = frozenset({"Monitor", "VecMonitor", "RecordEpisodeStatistics"})
+
+
+def old_interface(name: str, sign: str) -> EnvError:
+    return EnvError(
+        f"{name} has the old Gym interface: {sign}. Update it to Gymnasium's: derive from "
+        "gymnasium.Env and use gymnasium.spaces; let reset(self, *, seed=None, options=None) "
+        "return (observation, info), and step(action) return (observation, reward, terminated, "
+        "truncated, info). Or wrap it with shimmy.GymV21CompatibilityV0."
+    )
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The environment and all that it wraps, outermost first."""
+    yield env
+    if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        yield from layers(env.env)
+    elif "venv" in getattr(env, "__dict__", ()):  # SB3's VecEnvWrapper
+        yield from layers(env.venv)
+
+
+def class_names(env: Any) -> set[str]:
+    return {cls.__name__ for layer in layers(env) for cls in type(layer).__mro__}
+
+
+def _innermost(env: Any) -> Any:
+    """What lies under all wrappers; of a vector of copies, under the first copy's."""
+    *_, inner = layers(env)
+    copies = getattr(inner, "envs", None)
+    return _innermost(copies[0]) if copies and hasattr(inner, "num_envs") else inner
+
+
+def spec_id(env: Any) -> str | None:
+    return getattr(getattr(_innermost(env), "spec", None), "id", None)
+
+
+def name_of(env: Any) -> str:
+    return spec_id(env) or type(_innermost(env)).__name__
+
+
+def is_as_registered(env: Any) -> bool:
+    """Whether `gymnasium.make` with the bare id gives an environment like this one."""
+    registered = gymnasium.registry.get(spec_id(env) or "")
+    if registered is None or not isinstance(env, gymnasium.Env):
+        return False
+    harmless = {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", *MONITORS}
+    *wrappers, inner = layers(env)
+    limits = [layer._max_episode_steps for layer in wrappers if type(layer) is TimeLimit]
+    return (
+        all(type(layer).__name__ in harmless for layer in wrappers)
+        and min(limits, default=None) == registered.max_episode_steps
+        and repr(_without_rendering(inner.spec.kwargs))
+        == repr(_without_rendering(registered.kwargs))
+    )
+
+
+def _without_rendering(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in kwargs.items() if key != "render_mode"}
+
+
+def check_interface(env: Any) -> None:
+    """Refuse what can be seen to be no Gymnasium environment without running it."""
+    name = name_of(env)
+    if not (hasattr(env, "reset") and hasattr(env, "step")):
+        raise EnvError(
+            f"{brief(env)} is not an environment. Pass a registered id, a gymnasium.Env, a "
+            "function that makes one, or a vector environment."
+        )
+    if hasattr(env, "possible_agents"):
+        raise EnvError(f"{name} has several agents. Canter trains single-agent environments.")
+    for layer in layers(env):
+        if not isinstance(layer, gymnasium.Env | gymnasium.Wrapper) and any(
+            cls.__module__.partition(".")[0] == "gym" for cls in type(layer).__mro__
+        ):
+            raise old_interface(name, "it derives from gym.Env")
+        try:
+            wrapped = layer is not env
+            inspect.signature(layer.reset).bind(seed=0, **({"options": None} if wrapped else {}))
+        except TypeError:
+            raise old_interface(name, "its reset() does not take seed and options") from None
+    for attribute in ("observation_space", "action_space"):
+        space = getattr(env, attribute, None)
+        if space is None:
+            raise EnvError(f"{name} has no {attribute}. Set self.{attribute} in its __init__.")
+        if type(space).__module__.partition(".")[0] == "gym":
+            raise old_interface(name, f"its {attribute} comes from gym.spaces")
+
+
+def unpack_reset(name: str, result: Any) -> tuple[Any, dict[str, Any]]:
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise old_interface(name, "its reset() does not return (observation, info)")
+    return result
+
+
+def check_step_error(name: str, error: ValueError) -> None:
+    """Name the old interface when four results were unpacked as five, here or in a wrapper."""
+    if "(expected 5, got 4)" in str(error):
+        raise old_interface(name, "its step() returns 4 values") from None

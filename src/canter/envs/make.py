@@ -1,0 +1,181 @@
+"""From whatever the user passed as `env` to `Envs`."""
+
+import importlib
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+
+from canter.core.errors import EnvError, SettingError, brief, nearest, suggestion
+from canter.core.settings import Absent
+from canter.envs.copies import Copies
+from canter.envs.frame_stack import FrameStack
+from canter.envs.interface import check_interface, old_interface, spec_id
+from canter.envs.slots import Envs
+from canter.envs.vector import GymVector, Sb3Vector
+
+_EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How many copies to make, and how to make each."""
+
+    n_envs: int | None = None
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: Sequence[Callable[[Any], Any]] = ()
+    frame_stack: int = 1
+
+
+def is_instance(source: Any) -> bool:
+    """Whether `source` is a live environment, and not a way to make one."""
+    return not isinstance(source, str | type) and (hasattr(source, "step") or not callable(source))
+
+
+def registered_id(source: Any) -> str | None:
+    """The id of an environment that was named, or that `gymnasium.make` made."""
+    if isinstance(source, str):
+        return find_spec(source).id
+    return spec_id(source) if is_instance(source) else None
+
+
+def make_envs(source: Any, recipe: Recipe) -> Envs:
+    owned = not is_instance(source)
+    if not owned and recipe.env_kwargs:
+        raise SettingError(
+            "env_kwargs cannot apply to an environment that is already made. Pass an id or a "
+            "function that makes one."
+        )
+    for value in recipe.env_kwargs.values():
+        if isinstance(value, Absent):
+            value()
+    lead = _make(source, recipe) if owned else source
+    if vector := _as_vector(lead, recipe, owned):
+        return vector
+    count = recipe.n_envs or 1
+    if count > 1 and not owned:
+        raise SettingError(
+            f"n_envs={count} needs several copies, and one instance cannot be copied. Pass a "
+            "registered id or a function that makes the environment."
+        )
+    envs = [_wrap(lead, recipe)]
+    envs += [_wrap(_make(source, recipe), recipe) for _ in range(count - 1)]
+    return Copies(envs, owned=owned)
+
+
+def _as_vector(env: Any, recipe: Recipe, owned: bool) -> Envs | None:
+    kind: type[GymVector | Sb3Vector]
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        kind = GymVector
+    elif all(hasattr(env, name) for name in ("num_envs", "step_async", "step_wait")):
+        kind = Sb3Vector
+    else:
+        return None
+    if recipe.n_envs not in (None, env.num_envs):
+        raise SettingError(
+            f"n_envs={recipe.n_envs}, but the vector environment has {env.num_envs} slots. "
+            "Leave n_envs out."
+        )
+    if recipe.wrappers or recipe.frame_stack > 1:
+        raise SettingError(
+            "wrappers and frame_stack apply to each copy, and a vector environment's copies are "
+            "already made. Wrap them yourself, or pass an id or a function that makes one copy."
+        )
+    return kind(env, owned=owned)
+
+
+def _wrap(env: Any, recipe: Recipe) -> Any:
+    check_interface(env)
+    for wrapper in recipe.wrappers:
+        env = wrapper(env)
+        if not hasattr(env, "step"):
+            raise EnvError(f"The wrapper {brief(wrapper)} must return the wrapped environment.")
+        check_interface(env)
+    return FrameStack(env, recipe.frame_stack) if recipe.frame_stack > 1 else env
+
+
+def _make(source: Any, recipe: Recipe) -> Any:
+    kwargs = dict(recipe.env_kwargs)
+    if isinstance(source, str):
+        return _make_registered(source, kwargs)
+    _check_arguments(source, kwargs, getattr(source, "__name__", "The environment's function"))
+    return source(**kwargs)
+
+
+def _check_arguments(make: Any, kwargs: Mapping[str, Any], name: str) -> None:
+    try:
+        signature = inspect.signature(make)
+    except ValueError:  # a built-in that does not tell
+        return
+    try:
+        signature.bind(**kwargs)
+    except TypeError as error:
+        unknown = [key for key in kwargs if key not in signature.parameters]
+        hint = suggestion(unknown[0], signature.parameters) if unknown else ""
+        raise SettingError(f"env_kwargs do not fit {name}: {error}. {hint}".strip()) from None
+
+
+def _make_registered(source: str, kwargs: dict[str, Any]) -> Any:
+    spec = find_spec(source)
+    try:
+        entry = spec.entry_point
+        creator = load_env_creator(entry) if isinstance(entry, str) else entry
+        if creator is None:
+            raise EnvError(f"{spec.id} is vector-only. Pass gymnasium.make_vec({spec.id!r}).")
+        if isinstance(creator, type) and not issubclass(creator, gymnasium.Env):
+            raise old_interface(spec.id, "it does not derive from gymnasium.Env")
+        own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
+        _check_arguments(creator, {**spec.kwargs, **own}, spec.id)
+        # Our own checks cover Gymnasium's, at every step and with the slot's name.
+        return gymnasium.make(spec.id, disable_env_checker=True, **kwargs)
+    except gymnasium.error.DependencyNotInstalled as error:
+        extra = next((extra for extra in _EXTRAS if extra in str(error).lower()), None)
+        if extra is None:
+            raise EnvError(f"{spec.id} needs another package: {error}") from None
+        raise EnvError(
+            f'{spec.id} needs {_EXTRAS[extra]}. Install it: pip install "gymnasium[{extra}]"'
+        ) from None
+    except ImportError as error:
+        # Gymnasium keeps retired ids registered, with a function that says what replaces them.
+        if not getattr(spec.entry_point, "__module__", "").startswith("gymnasium."):
+            raise
+        raise EnvError(f"{spec.id} cannot be made: {error}") from None
+
+
+def find_spec(source: str) -> Any:
+    """The registry's entry for "Id" or "module:Id". With no version, the newest."""
+    module, _, env_id = source.rpartition(":")
+    if module:
+        _import(module, source)
+    registry = gymnasium.registry
+    if env_id in registry:
+        return registry[env_id]
+    name = re.sub(r"-v\d+$", "", env_id)
+    versions = [spec for key, spec in registry.items() if re.sub(r"-v\d+$", "", key) == name]
+    newest = max(versions, key=lambda spec: spec.version or 0, default=None)
+    if newest and name == env_id:
+        return newest
+    match = newest.id if newest else nearest(env_id, registry)
+    hint = f" Did you mean {match!r}?" if match else ""
+    raise EnvError(
+        f"No environment is registered as {env_id!r}.{hint} If a module of yours registers it, "
+        f"name that too: 'my_module:{env_id}'."
+    )
+
+
+def _import(module: str, source: str) -> None:
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise EnvError(f"{source!r} should be 'module:Id', with a module name as in an import.")
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # the module exists, and one of its own imports failed
+        raise EnvError(
+            f"There is no module {module!r} for the environment {source!r}. Install it, or run "
+            "from the folder that holds it."
+        ) from None

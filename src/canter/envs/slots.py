@@ -1,0 +1,145 @@
+"""`Envs`: a batch of environment slots with one meaning of reset and episode end."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from canter.core.errors import CanterError, EnvError, NonFiniteError, SettingError, SpaceError
+from canter.core.records import Arrays, Chunk, Episode, Observation, State
+from canter.core.spaces import Layout
+from canter.envs.interface import MONITORS, class_names, name_of
+from canter.envs.masks import MaskReader
+
+VALUE_ERRORS = (SpaceError, NonFiniteError)
+
+
+class Envs(abc.ABC):
+    """Steps its slots and writes checked copies of what they return into a chunk.
+
+    After step t, row t + 1 holds the observation to act on. Where an episode ended, its true
+    last observation is in row t of `final`.
+    """
+
+    def __init__(self, env: Any, count: int, observation_space: Any, action_space: Any) -> None:
+        self.env = env  # the vector environment, or the first of the copies
+        self.name, self.count = name_of(env), count
+        self.observations = Layout(observation_space, "observation")
+        self.actions = Layout(action_space, "action")
+        self.masks = MaskReader(self.actions)
+        self.use_masking: bool | None = None  # None: if the environment offers masks
+        self.masked = False
+        self.monitored = bool(MONITORS & class_names(env))  # info["episode"] has the true totals
+        self.steps = 0  # real steps, summed over slots
+        self.finished: list[Episode] = []  # the caller empties it
+        self._mask_method = False
+        self._episodes = [0] * count
+        self._returns = [0.0] * count
+        self._lengths = [0] * count
+
+    @abc.abstractmethod
+    def _reset(self, seeds: Sequence[int] | None) -> tuple[Arrays, Sequence[Mapping[str, Any]]]:
+        """Reset every slot. Returns the observations' leaves, [B, ...], and the infos."""
+
+    @abc.abstractmethod
+    def step(self, action: Arrays, chunk: Chunk, t: int) -> None:
+        """Step every slot with its row of `action`, which holds members of the action space."""
+
+    @abc.abstractmethod
+    def info(self, slot: int) -> dict[str, Any]:
+        """The info of the slot's last step."""
+
+    @abc.abstractmethod
+    def _ask_mask(self, slot: int) -> Any:
+        """What the slot's `action_masks()` returns."""
+
+    def render(self) -> None:
+        self.env.render()
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Close what Canter made. What the user made stays open."""
+
+    def get_state(self) -> State:
+        """What brings the running episodes back. Empty where nothing can."""
+        return {}
+
+    def set_state(self, state: State) -> bool:
+        """Bring back the running episodes; returns whether that worked exactly."""
+        return False
+
+    def start(self, seeds: Sequence[int] | None) -> Chunk:
+        """Begin a new episode in every slot. Returns a chunk of one step, ready to fill."""
+        self._returns, self._lengths = [0.0] * self.count, [0] * self.count
+        leaves, infos = self._reset(seeds)
+        offered = self.masks.size > 0 and (
+            self._mask_method or any("action_mask" in info for info in infos)
+        )
+        if self.use_masking and not offered:
+            raise SettingError(
+                f"use_masking=True, but {self.name} offers no mask. It needs discrete actions, "
+                'and an action_masks() method or info["action_mask"] from reset() and step().'
+            )
+        self.masked = offered and self.use_masking is not False
+        chunk = self.allocate(1)
+        chunk.first[0] = True
+        for column, leaf in zip(chunk.observation.leaves, leaves):
+            column[0] = leaf
+        if self.masked:
+            for slot, info in enumerate(infos):
+                chunk.observation.mask[0, slot] = self._mask(slot, info)
+        return chunk
+
+    def allocate(self, steps: int) -> Chunk:
+        shape = (steps, self.count)
+        mask = np.ones((steps + 1, self.count, self.masks.size), bool) if self.masked else None
+        return Chunk(
+            observation=Observation(self.observations.zeros(steps + 1, self.count), mask),
+            first=np.zeros((steps + 1, self.count), bool),
+            action=self.actions.zeros(*shape),
+            reward=np.zeros(shape),
+            terminated=np.zeros(shape, bool),
+            truncated=np.zeros(shape, bool),
+            valid=np.ones(shape, bool),
+            final=self.observations.zeros(*shape),
+        )
+
+    def _mask(self, slot: int, info: Mapping[str, Any]) -> np.ndarray:
+        if not self._mask_method and "action_mask" not in info:
+            raise self._locate(slot, EnvError('an info without its "action_mask"'))
+        mask = self._ask_mask(slot) if self._mask_method else info["action_mask"]
+        try:
+            return self.masks.read(mask)
+        except SpaceError as error:
+            raise self._locate(slot, error) from None
+
+    def _refuse_late_mask(self) -> None:
+        if self.use_masking is None and self.masks.size:
+            raise EnvError(
+                f'{self.name} gives info["action_mask"] from step() but not from reset(). Return '
+                "it from both, or pass use_masking=False to learn without it."
+            )
+
+    def _end_episode(self, slot: int, info: Mapping[str, Any]) -> None:
+        reward, length = self._returns[slot], self._lengths[slot]
+        self._returns[slot], self._lengths[slot] = 0.0, 0
+        self._episodes[slot] += 1
+        if self.monitored:
+            if "episode" not in info:  # such as a lost life: the game goes on
+                return
+            reward, length = float(info["episode"]["r"]), int(info["episode"]["l"])
+        success = info.get("is_success")
+        success = None if success is None else float(np.mean(success))
+        self.finished.append(Episode(slot, reward, length, success))
+
+    def _locate(self, slot: int | None, error: CanterError) -> CanterError:
+        """Turn the phrase of a failed check into a message that says who and when."""
+        who, when = self.name, f"at step {self.steps:,}"
+        if slot is not None:
+            who = f"Slot {slot} of {self.name}"
+            when += f" (episode {self._episodes[slot] + 1:,})"
+        fix = "Fix the environment"
+        if isinstance(error, SpaceError):
+            fix += " or its declared space"
+        return type(error)(f"{who}, {when}, returned {error}. {fix}.")

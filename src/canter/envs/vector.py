@@ -1,0 +1,250 @@
+"""Environments that step a whole batch at once: Gymnasium's vector environments and SB3's."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from canter.core.errors import EnvError, SpaceError, warn
+from canter.core.records import Arrays, Chunk
+from canter.envs.interface import (
+    MONITORS,
+    check_step_error,
+    class_names,
+    layers,
+    name_of,
+    unpack_reset,
+)
+from canter.envs.slots import VALUE_ERRORS, Envs
+from canter.envs.values import all_true, numeric, read, read_flags, read_reward
+
+
+class _Batched(Envs):
+    """What the two kinds share: reading batches, and blaming the right slot."""
+
+    _owned: bool
+    _asked: Sequence[Any] | None = None
+
+    @abc.abstractmethod
+    def _ask_masks(self) -> Sequence[Any]: ...
+
+    def _ask_mask(self, slot: int) -> Any:
+        if self._asked is None:
+            self._asked = self._ask_masks()
+        return self._asked[slot]
+
+    def _send(self, action: Arrays) -> Any:
+        self._asked = None
+        return self.env.step(self.actions.join([leaf.copy() for leaf in action]))
+
+    def _read_batch(self, observations: Any) -> Arrays:
+        try:
+            return read(self.observations, observations, (self.count,))
+        except VALUE_ERRORS as error:
+            self._blame_slot(observations)
+            raise self._locate(None, error) from None
+
+    def _blame_slot(self, observations: Any) -> None:
+        try:
+            parts = self.observations.split(observations)
+            rows = [[part[slot] for part in parts] for slot in range(self.count)]
+        except (SpaceError, LookupError, TypeError):
+            return
+        for slot, row in enumerate(rows):
+            self._read_one(slot, self.observations.join(row))
+
+    def _read_one(self, slot: int, observation: Any) -> Arrays:
+        try:
+            return read(self.observations, observation)
+        except VALUE_ERRORS as error:
+            raise self._locate(slot, error) from None
+
+    def _record(self, chunk: Chunk, t: int, reward: Any, terminated: Any, truncated: Any) -> Any:
+        """Count the step and write its outcome. Returns the slots whose episode ended."""
+        valid, shape, slot = chunk.valid[t], (self.count,), None
+        self.steps += int(np.count_nonzero(valid))
+        try:
+            reward = numeric(reward, "rewards")
+            if reward.shape != shape:
+                raise SpaceError(f"rewards of shape {reward.shape}, where {shape} is needed")
+            chunk.reward[t] = np.where(valid, reward, 0)
+            chunk.terminated[t] = read_flags(terminated, "terminations", shape) & valid
+            chunk.truncated[t] = read_flags(truncated, "truncations", shape) & valid
+            if not all_true(finite := np.isfinite(chunk.reward[t])):
+                slot = int(finite.argmin())
+                read_reward(reward[slot])
+        except VALUE_ERRORS as error:
+            raise self._locate(slot, error) from None
+        self._returns = (chunk.reward[t] + self._returns).tolist()
+        self._lengths = (valid + np.array(self._lengths)).tolist()
+        return np.flatnonzero(chunk.terminated[t] | chunk.truncated[t]).tolist()
+
+    def close(self) -> None:
+        if self._owned:
+            self.env.close()
+
+
+class GymVector(_Batched):
+    """A `gymnasium.vector.VectorEnv`, in any of its three autoreset modes."""
+
+    def __init__(self, env: Any, *, owned: bool) -> None:
+        *_, inner = layers(env)
+        spaces = env.single_observation_space, env.single_action_space
+        super().__init__(env, env.num_envs, *spaces)
+        self._inner, self._owned = inner, owned
+        self._mode = _autoreset_mode(env)
+        self._of_copies = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        if self._of_copies:
+            self._mask_method = all(inner.call("has_wrapper_attr", "action_masks"))
+            self.monitored |= all(inner.call("has_wrapper_attr", "return_queue"))  # a recorder's
+        else:
+            self._mask_method = callable(getattr(inner, "action_masks", None))
+        self._infos: dict[str, Any] = {}
+        self._filling = np.zeros(self.count, bool)
+
+    def _reset(self, seeds: Sequence[int] | None) -> tuple[Arrays, Sequence[Mapping[str, Any]]]:
+        # A natively vectorised environment has one generator, and so takes one seed.
+        seed = seeds and (list(seeds) if self._of_copies else seeds[0])
+        observations, infos = unpack_reset(self.name, self.env.reset(seed=seed))
+        self._filling[:], self._asked = False, None
+        return self._read_batch(observations), [_row(infos, slot) for slot in range(self.count)]
+
+    def step(self, action: Arrays, chunk: Chunk, t: int) -> None:
+        try:
+            observations, reward, terminated, truncated, infos = self._send(action)
+        except ValueError as error:
+            check_step_error(self.name, error)
+            raise
+        self._infos = infos
+        chunk.valid[t], chunk.first[t + 1] = ~self._filling, self._filling
+        ended = self._record(chunk, t, reward, terminated, truncated)
+        columns, masks = chunk.observation
+        for column, leaf in zip(columns, self._read_batch(observations)):
+            column[t + 1] = leaf
+        for slot in ended:
+            for column, leaf in zip(chunk.final, self._final(chunk, t, slot)):
+                column[t, slot] = leaf
+            self._end_episode(slot, self.info(slot))
+
+        done = chunk.terminated[t] | chunk.truncated[t]
+        reset_infos = infos
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._filling = done
+        elif ended:
+            chunk.first[t + 1] = done
+            if self._mode is AutoresetMode.DISABLED:
+                observations, reset_infos = self.env.reset(options={"reset_mask": done.copy()})
+                for column, leaf in zip(columns, self._read_batch(observations)):
+                    column[t + 1, done] = leaf[done]
+
+        if masks is not None:
+            for slot in range(self.count):
+                # A finished game may have no legal move, and its filler step needs none.
+                info = _row(reset_infos if done[slot] else infos, slot)
+                masks[t + 1, slot] = True if self._filling[slot] else self._mask(slot, info)
+        elif "action_mask" in infos:
+            self._refuse_late_mask()
+
+    def _final(self, chunk: Chunk, t: int, slot: int) -> Arrays:
+        if self._mode is not AutoresetMode.SAME_STEP:
+            return tuple(column[t + 1, slot] for column in chunk.observation.leaves)
+        if "final_obs" not in self._infos:
+            raise self._locate(slot, EnvError('no info["final_obs"] in same-step autoreset mode'))
+        return self._read_one(slot, _pick(self._infos["final_obs"], slot))
+
+    def info(self, slot: int) -> dict[str, Any]:
+        info = _row(self._infos, slot)
+        return {**info.pop("final_info", {}), **info}
+
+    def _ask_masks(self) -> Sequence[Any]:
+        return self._inner.call("action_masks") if self._of_copies else self._inner.action_masks()
+
+
+class Sb3Vector(_Batched):
+    """A Stable-Baselines3 `VecEnv`, known by its methods so that SB3 need not be installed."""
+
+    def __init__(self, env: Any, *, owned: bool) -> None:
+        *_, self._inner = layers(env)
+        copies = getattr(self._inner, "envs", [None])
+        super().__init__(env, env.num_envs, env.observation_space, env.action_space)
+        self._owned = owned
+        self.monitored |= all(MONITORS & class_names(copy) for copy in copies)
+        self._mask_method = hasattr(env, "has_attr") and env.has_attr("action_masks")
+        self._infos: Sequence[dict[str, Any]] = [{}] * self.count
+
+    def _reset(self, seeds: Sequence[int] | None) -> tuple[Arrays, Sequence[Mapping[str, Any]]]:
+        if seeds:
+            self.env.seed(seeds[0])  # slot i gets this seed plus i
+        self._asked = None
+        return self._read_batch(self.env.reset()), self._reset_infos()
+
+    def _reset_infos(self) -> Sequence[Mapping[str, Any]]:
+        return getattr(self._inner, "reset_infos", [{}] * self.count)
+
+    def step(self, action: Arrays, chunk: Chunk, t: int) -> None:
+        observations, reward, done, self._infos = self._send(action)
+        cut = np.array([bool(info.get("TimeLimit.truncated")) for info in self._infos])
+        done = np.asarray(done, bool)
+        ended = self._record(chunk, t, reward, done & ~cut, done & cut)
+        columns, masks = chunk.observation
+        for column, leaf in zip(columns, self._read_batch(observations)):
+            column[t + 1] = leaf
+        chunk.first[t + 1] = done
+        for slot in ended:
+            info = self._infos[slot]
+            if "terminal_observation" in info:
+                final = self._read_one(slot, info["terminal_observation"])
+                for column, leaf in zip(chunk.final, final):
+                    column[t, slot] = leaf
+            elif cut[slot]:
+                raise self._locate(slot, EnvError('a time-out with no "terminal_observation"'))
+            # A Monitor inside a subprocess shows only by what it reports.
+            self.monitored = self.monitored or "episode" in info
+            self._end_episode(slot, info)
+        if masks is not None:
+            for slot in range(self.count):
+                infos = self._reset_infos() if done[slot] else self._infos
+                masks[t + 1, slot] = self._mask(slot, infos[slot])
+        elif "action_mask" in self._infos[0]:
+            self._refuse_late_mask()
+
+    def info(self, slot: int) -> dict[str, Any]:
+        return dict(self._infos[slot])
+
+    def _ask_masks(self) -> Sequence[Any]:
+        return self.env.env_method("action_masks")
+
+
+def _autoreset_mode(env: Any) -> AutoresetMode:
+    # The attribute comes first: some classes share one metadata dict between their instances.
+    for layer in layers(env):
+        if mode := getattr(layer, "autoreset_mode", None):
+            return AutoresetMode(mode)
+    if mode := env.metadata.get("autoreset_mode"):
+        return AutoresetMode(mode)
+    warn(
+        f'{name_of(env)} has no metadata["autoreset_mode"], so Canter assumes Gymnasium\'s '
+        "default: the step after an episode's end resets it. Declare the mode to be sure."
+    )
+    return AutoresetMode.NEXT_STEP
+
+
+def _row(infos: Mapping[str, Any], slot: int) -> dict[str, Any]:
+    """One slot's info, from Gymnasium's dict of arrays with `_key` masks."""
+    row = {}
+    for key, value in infos.items():
+        present = infos.get(f"_{key}")
+        if str(key).startswith("_") or (present is not None and not present[slot]):
+            continue
+        row[key] = _row(value, slot) if isinstance(value, dict) else _pick(value, slot)
+    return row
+
+
+def _pick(batch: Any, slot: int) -> Any:
+    if isinstance(batch, dict):
+        return {key: _pick(part, slot) for key, part in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(_pick(part, slot) for part in batch)
+    return batch[slot] if isinstance(batch, list) or np.ndim(batch) else batch

@@ -1,0 +1,189 @@
+"""The actor-critic network, and the policy that acts with it."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from canter.core.errors import SettingError
+from canter.core.records import Arrays, Observation, Params
+from canter.core.settings import refuse_unknown, whole
+from canter.core.spaces import Layout
+from canter.nets.encoders import Encoder, UserEncoder, find_images
+from canter.nets.heads import ActionHead
+from canter.nets.inputs import Inputs
+from canter.nets.layers import ACTIVATIONS, Dense, Initialiser, Mlp
+from canter.nets.lstm import Lstm
+from canter.nets.options import PolicyOptions
+from canter.nets.weights import Packing
+from canter.ops.distributions import Categorical
+
+Pair = tuple[Array, Array]  # for the actor, and for the critic
+
+_LSTM_OPTIONS = ("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm")
+
+
+class Memory(eqx.Module):
+    """The LSTMs. State is (hidden, cell), each [..., layers, width], the actor's layers first."""
+
+    actor: tuple[Lstm, ...]
+    critic: tuple[Lstm, ...]
+    bypass: Dense | None  # for a critic with no memory
+
+    def __init__(self, inputs: int, options: PolicyOptions, init: Initialiser) -> None:
+        if options.shared_lstm and options.enable_critic_lstm:
+            raise SettingError("shared_lstm=True needs enable_critic_lstm=False as well.")
+        if options.shared_lstm and not options.share_features_extractor:
+            raise SettingError("shared_lstm=True needs share_features_extractor=True.")
+        width = options.lstm_hidden_size
+        sizes = [inputs] + [width] * (options.n_lstm_layers - 1)
+        self.actor = tuple(Lstm(size, width, init) for size in sizes)
+        self.critic = tuple(Lstm(size, width, init) for size in sizes if options.enable_critic_lstm)
+        plain = not (options.shared_lstm or options.enable_critic_lstm)
+        self.bypass = Dense(inputs, width, Initialiser(init.generator, False)) if plain else None
+
+    def __call__(
+        self, features: Pair, state: Arrays, restart: Array | None = None
+    ) -> tuple[Pair, Arrays]:
+        """One step, or with `restart` a sequence: see `Lstm`."""
+        after: list[Pair] = []
+        outputs = []
+        for x, layers in zip(features, (self.actor, self.critic)):
+            for layer in layers:
+                hidden, cell = (part[..., len(after), :] for part in state)
+                after.append(layer(x, hidden, cell, restart))
+                x = after[-1][0]
+            outputs.append(x)
+        actor, critic = outputs
+        if self.bypass:
+            critic = self.bypass(critic)
+        elif not self.critic:
+            critic = jax.lax.stop_gradient(actor)
+        return (actor, critic), tuple(jnp.stack(parts, axis=-2) for parts in zip(*after))
+
+
+class ActorCritic(eqx.Module):
+    encoder: Encoder | UserEncoder
+    critic_encoder: Encoder | UserEncoder | None
+    memory: Memory | None
+    actor: Mlp
+    critic: Mlp
+    action: ActionHead
+    value: Dense
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Inputs,
+        actions: Layout,
+        sde: bool,
+        options: PolicyOptions,
+        init: Initialiser,
+    ) -> None:
+        self.encoder = _encoder(name, inputs, options, init)
+        shared = options.share_features_extractor
+        self.critic_encoder = None if shared else _encoder(name, inputs, options, init)
+        size = self.encoder.outputs
+        if "Lstm" in name:
+            self.memory, size = Memory(size, options, init), options.lstm_hidden_size
+        else:
+            options.refuse(_LSTM_OPTIONS, "a recurrent policy, such as 'MlpLstmPolicy'")
+            self.memory = None
+        lone_cnn = inputs.layout.is_plain and any(getattr(self.encoder, "cnns", ()))
+        default = [] if lone_cnn else [64, 64]
+        given = options.activation_fn
+        activation = ACTIVATIONS[given] if isinstance(given, str) else given
+        self.actor = Mlp(size, options.widths("pi", default), activation, init)
+        self.critic = Mlp(size, options.widths("vf", default), activation, init)
+        self.action = ActionHead(self.actor.outputs, actions, sde, options, init)
+        self.value = Dense(self.critic.outputs, 1, init, gain=1.0)
+
+    def encode(self, floats: list[Array]) -> Pair:
+        features = self.encoder(floats)
+        return features, self.critic_encoder(floats) if self.critic_encoder else features
+
+    def values(self, features: Array) -> Array:
+        return self.value(self.critic(features))[..., 0]
+
+    def judge(self, features: Pair, mask: Array | None, samples: Arrays) -> tuple[Array, ...]:
+        """The log-probability of N samples, the entropy and the value."""
+        log_prob, entropy = self.action.judge(self.actor(features[0]), mask, samples)
+        return log_prob, entropy, self.values(features[1])
+
+
+def _encoder(name: str, inputs: Inputs, options: PolicyOptions, init: Initialiser) -> Any:
+    kwargs = options.features_extractor_kwargs
+    if options.features_extractor_class is not None:
+        return UserEncoder(options.features_extractor_class, kwargs, inputs, init)
+    images = find_images(name, inputs.layout, options.normalize_images)
+    key, width = ("features_dim", 512) if inputs.layout.is_plain else ("cnn_output_dim", 256)
+    refuse_unknown(kwargs, [key] if any(images) else [], "The built-in encoder")
+    return Encoder(inputs, images, whole(1)(key, kwargs.get(key, width)), init)
+
+
+class ActorCriticPolicy:
+    """Pure functions of the flat weights. Extras are the raw samples that the learner judges."""
+
+    def __init__(
+        self,
+        name: str,
+        observations: Layout,
+        actions: Layout,
+        options: PolicyOptions,
+        generator: np.random.Generator,
+        *,
+        normalize: bool,
+        sde: bool,
+    ) -> None:
+        self.inputs = Inputs(observations, normalize, options.normalize_images)
+        init = Initialiser(generator, options.ortho_init)
+        network = ActorCritic(name, self.inputs, actions, sde, options, init)
+        self.packing = Packing(network)
+        self.noise = network.action.noise
+        self.input_dtypes = self.inputs.dtypes
+        memory = network.memory
+        layers = len(memory.actor) + len(memory.critic) if memory else 0
+        self._state_shapes = [(layers, options.lstm_hidden_size)] * 2 if memory else []
+
+    @property
+    def recurrent(self) -> bool:
+        return bool(self._state_shapes)
+
+    def initial_state(self, slots: int) -> Arrays:
+        return tuple(np.zeros((slots, *shape), np.float32) for shape in self._state_shapes)
+
+    def encode(self, params: Params, leaves: Arrays) -> Pair:
+        return self.packing.module(params.weights).encode(self.inputs(leaves, params))
+
+    def _features(
+        self, params: Params, state: Arrays, observation: Observation, first: Array
+    ) -> tuple[ActorCritic, Pair, Arrays]:
+        network = self.packing.module(params.weights)
+        features = network.encode(self.inputs(observation.leaves, params))
+        if network.memory:
+            kept = (~first).astype(jnp.float32)[:, None, None]
+            features, state = network.memory(features, tuple(part * kept for part in state))
+        return network, features, state
+
+    def act(
+        self, params: Params, state: Arrays, observation: Observation, first: Array, noise: Arrays
+    ) -> tuple[Arrays, Arrays, Arrays]:
+        network, features, state = self._features(params, state, observation, first)
+        samples = network.action.sample(network.actor(features[0]), observation.mask, noise)
+        return network.action.action(samples), state, samples
+
+    def values(self, params: Params, state: Arrays, observation: Observation, first: Array) -> Any:
+        network, features, _ = self._features(params, state, observation, first)
+        return network.values(features[1])
+
+    def probabilities(
+        self, params: Params, state: Arrays, observation: Observation, first: Array
+    ) -> Any:
+        """The probability of each discrete choice, flat as a mask is."""
+        network, features, _ = self._features(params, state, observation, first)
+        parts = network.action.distributions(network.actor(features[0]), observation.mask)
+        blocks = [part.probabilities() for part in parts if isinstance(part, Categorical)]
+        return jnp.concatenate([block.reshape(len(block), -1) for block in blocks], axis=1)

@@ -1,0 +1,57 @@
+"""From raw observations to the floats that a network reads."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from canter.core.records import Arrays, Params
+from canter.core.spaces import Layout, Leaf
+
+CLIP = 10.0  # normalised observations and rewards stay within this, as in SB3
+
+
+class Inputs:
+    """Scales images, makes discrete values one-hot, and normalises other Boxes on request."""
+
+    def __init__(self, layout: Layout, normalize: bool, normalize_images: bool) -> None:
+        self.layout = layout
+        self._normalize_images = normalize_images
+        leaves = layout.leaves
+        self.normalised = tuple(
+            index
+            for index, leaf in enumerate(leaves)
+            if normalize and leaf.is_box and not self.is_image(leaf)
+        )
+        self.dtypes = tuple(map(_device_dtype, leaves))
+        self.sizes = tuple(leaf.size if leaf.is_numbers else leaf.counts.sum() for leaf in leaves)
+
+    @staticmethod
+    def is_image(leaf: Leaf) -> bool:
+        return leaf.is_pixels and len(leaf.shape) in (2, 3)
+
+    def __call__(self, leaves: Arrays, params: Params) -> list[Array]:
+        """Each leaf as float32, [N, ...]. Only one-hot leaves change their shape."""
+        floats = [self._to_floats(leaf, x) for leaf, x in zip(self.layout.leaves, leaves)]
+        for index, shift, scale in zip(self.normalised, params.shifts, params.scales):
+            floats[index] = jnp.clip((floats[index] - shift) * scale, -CLIP, CLIP)
+        return floats
+
+    def _to_floats(self, leaf: Leaf, x: Array) -> Array:
+        if leaf.is_numbers:
+            scaled = self._normalize_images and self.is_image(leaf)
+            return x.astype(jnp.float32) / 255 if scaled else x.astype(jnp.float32)
+        choices = x.reshape(len(x), -1, 1)
+        if leaf.low.any():
+            choices = choices - leaf.low.reshape(-1, 1).astype(np.int32)
+        hot, at = [], 0
+        for elements, count in leaf.blocks:
+            hot.append((choices[:, at : at + elements] == np.arange(count)).reshape(len(x), -1))
+            at += elements
+        return jnp.concatenate(hot, axis=1).astype(jnp.float32)
+
+
+def _device_dtype(leaf: Leaf) -> np.dtype:
+    """JAX would narrow 64-bit integers by wrapping them round, so the host casts first."""
+    if not leaf.is_numbers:
+        return np.dtype(np.int32)
+    return leaf.dtype if leaf.dtype.itemsize == 1 else np.dtype(np.float32)

@@ -1,0 +1,134 @@
+"""Layers that take a whole batch.
+
+First weights are drawn with NumPy: each JAX operation outside a compiled call would itself be
+compiled, which adds seconds to the start of a run.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from canter.core.errors import SettingError, SettingTypeError, brief, suggestion
+
+Activation = Callable[[Array], Array]
+
+ACTIVATIONS: dict[str, Activation] = {
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "leaky_relu": jax.nn.leaky_relu,
+    "elu": jax.nn.elu,
+    "selu": jax.nn.selu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+    "mish": jax.nn.mish,
+    "sigmoid": jax.nn.sigmoid,
+    "softplus": jax.nn.softplus,
+    "identity": jax.nn.identity,
+}
+
+
+def check_activation(name: str, value: Any) -> str | Activation:
+    """A name, a class of that name (such as PyTorch's), or a JAX function of the user's."""
+    if isinstance(value, str | type):
+        given = value if isinstance(value, str) else value.__name__
+        for known in ACTIVATIONS:
+            if known.replace("_", "") == given.lower().replace("_", ""):
+                return known
+        raise SettingError(f"Unknown {name} {given!r}. {suggestion(given, ACTIVATIONS)}")
+    if not callable(value) or type(value).__module__.startswith("torch"):
+        raise SettingTypeError(f"{name} must be a name such as 'relu', not {brief(value)}.")
+    return next((known for known, fn in ACTIVATIONS.items() if fn is value), value)
+
+
+@dataclass(frozen=True)
+class Initialiser:
+    """Orthogonal weights and zero biases, or else uniform ones within 1/sqrt(inputs)."""
+
+    generator: np.random.Generator
+    orthogonal: bool
+
+    def uniform(self, fan_in: int, *shape: int) -> Any:
+        return (self.generator.uniform(-1, 1, shape) / math.sqrt(fan_in)).astype(np.float32)
+
+    def affine(self, inputs: int, outputs: int, gain: float) -> tuple[Any, Any]:
+        if not self.orthogonal:
+            return self.uniform(inputs, inputs, outputs), self.uniform(inputs, outputs)
+        tall = self.generator.normal(size=(max(inputs, outputs), min(inputs, outputs)))
+        q, r = np.linalg.qr(tall)
+        q *= gain * np.sign(np.diag(r))  # QR's own choice of signs is not uniform
+        weight = np.ascontiguousarray(q if inputs >= outputs else q.T, np.float32)
+        return weight, np.zeros(outputs, np.float32)
+
+
+@jax.custom_vjp
+def _product(x: Array, weight: Array) -> Array:
+    return x @ weight
+
+
+def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    x, weight = saved
+    # XLA's fast CPU kernels take no transposed left side, so the transpose is kept as its own
+    # step. That takes a fifth off an update with 256 rows.
+    columns = jax.lax.optimization_barrier(x.reshape(-1, len(weight)).T)
+    return cotangent @ weight.T, columns @ cotangent.reshape(-1, weight.shape[1])
+
+
+_product.defvjp(lambda x, weight: (x @ weight, (x, weight)), _product_backward)
+
+
+class Dense(eqx.Module):
+    weight: Array  # [inputs, outputs]
+    bias: Array
+
+    def __init__(self, inputs: int, outputs: int, init: Initialiser, gain: float = 2**0.5) -> None:
+        self.weight, self.bias = init.affine(inputs, outputs, gain)
+
+    def __call__(self, x: Array) -> Array:
+        return _product(x, self.weight) + self.bias
+
+
+class Mlp(eqx.Module):
+    """Hidden layers, each followed by the activation. There may be none."""
+
+    layers: tuple[Dense, ...]
+    activation: Activation = eqx.field(static=True)
+    outputs: int = eqx.field(static=True)
+
+    def __init__(
+        self, inputs: int, widths: Sequence[int], activation: Activation, init: Initialiser
+    ) -> None:
+        sizes = [inputs, *widths]
+        self.layers = tuple(Dense(m, n, init) for m, n in zip(sizes, widths))
+        self.activation, self.outputs = activation, sizes[-1]
+
+    def __call__(self, x: Array) -> Array:
+        for layer in self.layers:
+            x = self.activation(layer(x))
+        return x
+
+
+class Conv(eqx.Module):
+    """An unpadded convolution over [N, height, width, channels]."""
+
+    weight: Array  # [height, width, inputs, outputs]
+    bias: Array
+    stride: int = eqx.field(static=True)
+
+    def __init__(
+        self, inputs: int, outputs: int, size: int, stride: int, init: Initialiser
+    ) -> None:
+        weight, self.bias = init.affine(size * size * inputs, outputs, 2**0.5)
+        self.weight, self.stride = weight.reshape(size, size, inputs, outputs), stride
+
+    def __call__(self, x: Array) -> Array:
+        axes, strides = ("NHWC", "HWIO", "NHWC"), (self.stride, self.stride)
+        y = jax.lax.conv_general_dilated(x, self.weight, strides, "VALID", dimension_numbers=axes)
+        return y + self.bias

@@ -1,0 +1,76 @@
+"""LSTM layers (Hochreiter and Schmidhuber 1997), with gates in PyTorch's order."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from canter.nets.layers import Initialiser
+
+
+class Lstm(eqx.Module):
+    input_weight: Array  # [inputs, 4 * width]
+    hidden_weight: Array  # [width, 4 * width]
+    bias: Array
+
+    def __init__(self, inputs: int, width: int, init: Initialiser) -> None:
+        self.input_weight = init.uniform(width, inputs, 4 * width)
+        self.hidden_weight = init.uniform(width, width, 4 * width)
+        self.bias = init.uniform(width, 4 * width)
+
+    def __call__(
+        self, x: Array, hidden: Array, cell: Array, restart: Array | None = None
+    ) -> tuple[Array, Array]:
+        """The hidden and cell states after each input.
+
+        With no `restart`, this is one step on [B, ...] arrays. With it, [L, B], every array has
+        L steps in front: step t starts from the given state where `restart[t]` is set, and
+        from the step before it elsewhere.
+        """
+        gates = x @ self.input_weight + self.bias
+        if restart is None:
+            return _gate(gates + hidden @ self.hidden_weight, cell)
+        return _unroll(self.hidden_weight, gates, hidden, cell, restart[..., None])
+
+
+def _gate(gates: Array, cell: Array) -> tuple[Array, Array]:
+    width = cell.shape[-1]
+    enter, forget, new, leave = (gates[..., i * width : (i + 1) * width] for i in range(4))
+    cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(enter) * jnp.tanh(new)
+    return jax.nn.sigmoid(leave) * jnp.tanh(cell), cell
+
+
+def _scan(
+    weight: Array, gates: Array, hidden: Array, cell: Array, restart: Array
+) -> tuple[Array, Array]:
+    def step(state: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple:
+        gates, hidden, cell, restart = inputs
+        hidden, cell = jnp.where(restart, hidden, state[0]), jnp.where(restart, cell, state[1])
+        after = _gate(gates + hidden @ weight, cell)
+        return after, after
+
+    return jax.lax.scan(step, (hidden[0], cell[0]), (gates, hidden, cell, restart))[1]
+
+
+# Left to itself, JAX adds one outer product to the weight's gradient at every step, and moving
+# that matrix through memory is most of the cost. One product over all steps gives the same sum.
+_unroll = jax.custom_vjp(_scan)
+
+
+def _unroll_forward(
+    weight: Array, gates: Array, hidden: Array, cell: Array, restart: Array
+) -> tuple:
+    after, pull = jax.vjp(functools.partial(_scan, weight, restart=restart), gates, hidden, cell)
+    before = jnp.where(restart, hidden, jnp.concatenate([hidden[:1], after[0][:-1]]))
+    return after, (pull, before)
+
+
+def _unroll_backward(saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
+    pull, before = saved
+    gates, hidden, cell = pull(cotangents)
+    return jnp.einsum("lbh,lbg->hg", before, gates), gates, hidden, cell, None
+
+
+_unroll.defvjp(_unroll_forward, _unroll_backward)

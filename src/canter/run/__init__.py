@@ -1,0 +1,1 @@
+"""The loop, collection and files. Nothing here names an algorithm."""

@@ -1,0 +1,100 @@
+"""The model file: a zip of JSON and safetensors. Reading one runs none of it."""
+
+import json
+import math
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from canter.core.errors import FormatError, StorageError
+from canter.core.files import replacing
+from canter.core.records import State
+
+FORMAT = "canter-model"
+VERSION = 1
+
+_TREE, _ARRAYS = "model.json", "arrays.safetensors"
+
+
+def write(path: Path, state: State) -> None:
+    arrays: dict[str, np.ndarray] = {}
+    tree = {"format": FORMAT, "version": VERSION, **_encode(state, "", arrays)}
+    members = {_TREE: json.dumps(tree, allow_nan=False), _ARRAYS: safetensors.numpy.save(arrays)}
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)  # type: ignore[arg-type]
+
+
+def read(path: Path) -> State:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            _check_members(archive, path)
+            tree = json.loads(archive.read(_TREE))
+            if tree.pop("format") != FORMAT:
+                raise FormatError(f"{path} is not a Canter model.")
+            if (version := tree.pop("version")) > VERSION:
+                raise FormatError(
+                    f"{path} has format version {version}, and this Canter reads up to {VERSION}. "
+                    "Upgrade Canter."
+                )
+            return _decode(tree, safetensors.numpy.load(archive.read(_ARRAYS)))
+    except FormatError:
+        raise
+    except PermissionError as error:
+        raise StorageError(f"Could not read {path}: {error.strerror}.") from None
+    except Exception as error:  # each parser has errors of its own, and all mean the same
+        raise damaged(path, error) from None
+
+
+def damaged(path: Path, cause: Exception) -> FormatError:
+    return FormatError(
+        f"{path} is damaged or is not a Canter model ({type(cause).__name__}: {cause}). "
+        "Use another copy, or an earlier checkpoint."
+    )
+
+
+def _check_members(archive: zipfile.ZipFile, path: Path) -> None:
+    if "policy.pth" in archive.namelist():
+        raise FormatError(f"{path} is a Stable-Baselines3 model, which Canter does not read.")
+    # We do not compress, but a user may have packed the file again. A bomb expands far more.
+    if sum(member.file_size for member in archive.infolist()) > 100 * path.stat().st_size:
+        raise FormatError(f"{path} declares far more data than it holds, and was not read.")
+
+
+def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    """JSON for any state. What JSON lacks becomes an object with one key that starts with $."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, np.ndarray):
+        arrays[name] = np.asarray(value, value.dtype.newbyteorder("="), order="C")
+        return {"$array": name}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, f"{name}/{index}", arrays) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"$tuple": items}
+    if isinstance(value, dict):
+        if all(isinstance(key, str) and key.isidentifier() for key in value):
+            return {key: _encode(item, f"{name}/{key}", arrays) for key, item in value.items()}
+        return {"$dict": _encode([list(pair) for pair in value.items()], name, arrays)}
+    return value
+
+
+def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    match value:
+        case list():
+            return [_decode(item, arrays) for item in value]
+        case {"$array": name}:
+            return arrays[name]
+        case {"$float": text}:
+            return float(text)
+        case {"$tuple": items}:
+            return tuple(_decode(items, arrays))
+        case {"$dict": pairs}:
+            return dict(_decode(pairs, arrays))
+        case dict():
+            return {key: _decode(item, arrays) for key, item in value.items()}
+    return value

@@ -1,0 +1,132 @@
+"""Acting in environments until a chunk is full. It can stop after any step, and go on."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from canter.core import seeds
+from canter.core.errors import NonFiniteError
+from canter.core.protocols import Policy
+from canter.core.records import Chunk, Collect, Observation, Params, Progress, State
+from canter.envs.actions import action_decoder
+from canter.envs.slots import Envs
+from canter.run.forward import Forward
+
+
+class Collector:
+    def __init__(self, envs: Envs, policy: Policy, seed: int, starts: int, device: Any) -> None:
+        """Resets the environments. `starts` counts the collectors before this one."""
+        self._envs, self._policy, self._device = envs, policy, device
+        self._decode = action_decoder(envs.actions)
+        slots = range(envs.count)
+        self._generators = [seeds.generator(seed, seeds.Stream.NOISE, i, starts) for i in slots]
+        env_seeds = [seeds.derive(seed, seeds.Stream.ENVIRONMENT, i, starts) for i in slots]
+        self.chunk = envs.start(env_seeds)
+        self.filled = 0  # steps taken in the chunk, and so the row of the present observation
+        self._open = False  # the chunk has been begun and not handed over
+        self._state = policy.initial_state(envs.count)
+        self._noise: list[np.ndarray] = []  # [draw, slot, ...]
+        self._holds: list[int] = []  # the steps that each draw lasts
+        self._forward: Forward | None = None
+
+    def fill(
+        self, job: Collect, params: Params, progress: Progress, *, pause: bool
+    ) -> Iterator[None]:
+        """Fill `chunk`, or finish an unfinished one. With `pause`, yield after every step."""
+        if not self._open:
+            self._begin(job, params)
+        envs, chunk, decode = self._envs, self.chunk, self._decode
+        act = self._compiled(chunk.params).bind(chunk.params)
+        stored = chunk.action + chunk.extras
+        columns = [*chunk.inputs(), *map(_held, self._noise, self._holds)]
+        rows = itertools.islice(enumerate(zip(*columns)), self.filled, len(chunk.reward))
+        state_at = len(chunk.action)
+        extras_at = state_at + len(self._state)
+        envs.steps = progress.steps
+        for t, inputs in rows:
+            results = act(*self._state, *inputs)
+            try:
+                action = decode(results)
+            except NonFiniteError as error:
+                raise NonFiniteError(
+                    f"At step {envs.steps:,} the policy gave {error} for {envs.name}: its network "
+                    "overflowed. Try normalize=True or a lower learning_rate."
+                ) from None
+            for column, values in zip(stored, action + results[extras_at:]):
+                column[t] = values
+            envs.step(action, chunk, t)
+            self._state, self.filled = results[state_at:extras_at], t + 1
+            progress.steps = envs.steps
+            if pause:
+                yield
+        self._open = False
+
+    def _compiled(self, params: Params) -> Forward:
+        if self._forward is None:
+            policy, (leaves, mask) = self._policy, self.chunk.observation
+            cast = tuple(x[0].astype(dtype) for x, dtype in zip(leaves, policy.input_dtypes))
+            noise = [np.zeros((self._envs.count, *n.shape), np.float32) for n in policy.noise]
+            observation = Observation(cast, None if mask is None else mask[0])
+            inputs = (self._state, observation, self.chunk.first[0], tuple(noise))
+            self._forward = Forward(policy.act, params, inputs, self._device)
+        return self._forward
+
+    def _begin(self, job: Collect, params: Params) -> None:
+        chunk = self.chunk
+        chunk.rewind(self.filled)
+        if len(chunk.reward) != job.steps or not chunk.extras:
+            chunk = self._resized(job.steps, params)
+        self.chunk = chunk._replace(state=self._state, params=params)
+        self.filled, self._open = 0, True
+        hold = job.hold_noise if job.hold_noise > 0 else job.steps
+        self._holds = [hold if noise.held else 1 for noise in self._policy.noise]
+        self._noise = [
+            np.stack([noise.draw(rng, -(-job.steps // hold)) for rng in self._generators], axis=1)
+            for noise, hold in zip(self._policy.noise, self._holds)
+        ]
+
+    def _resized(self, steps: int, params: Params) -> Chunk:
+        chunk = self._opened_at(steps, 0)
+        extras = self._compiled(params).results[len(chunk.action) + len(self._state) :]
+        return chunk._replace(extras=tuple(np.zeros((steps, *x.shape), x.dtype) for x in extras))
+
+    def _opened_at(self, steps: int, row: int) -> Chunk:
+        """A new chunk that starts from this row of the present one."""
+        chunk = self._envs.allocate(steps)
+        for new, old in zip(chunk.inputs(), self.chunk.inputs()):
+            new[0] = old[row]
+        return chunk
+
+    def get_state(self) -> State:
+        chunk = self.chunk if self._open else self._opened_at(1, self.filled)
+        return {
+            "envs": self._envs.get_state(),
+            "generators": [generator.bit_generator.state for generator in self._generators],
+            "chunk": chunk.to_state(),
+            "open": self._open,
+            "filled": self.filled if self._open else 0,
+            "state": [np.array(part) for part in self._state],
+            "noise": list(self._noise) if self._open else [],
+            "holds": list(self._holds),
+        }
+
+    def set_state(self, state: State) -> bool:
+        """Returns False, and is then of no further use, if the episodes cannot be brought back."""
+        chunk = Chunk.from_state(state["chunk"])
+        if (chunk.observation.mask is not None) != self._envs.masked:
+            return False
+        if not self._envs.set_state(state["envs"]):
+            return False
+        for generator, saved in zip(self._generators, state["generators"]):
+            generator.bit_generator.state = saved
+        self.chunk, self._open, self.filled = chunk, state["open"], state["filled"]
+        self._state = tuple(state["state"])
+        self._noise, self._holds = list(state["noise"]), list(state["holds"])
+        return True
+
+
+def _held(draws: np.ndarray, hold: int) -> Any:
+    """One row for each step."""
+    return draws if hold == 1 else (row for row in draws for _ in range(hold))

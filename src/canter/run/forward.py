@@ -1,0 +1,49 @@
+"""A policy's pure function, made cheap enough to call at every step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from canter.core.records import Arrays, Params
+from canter.nets.lowering import lower
+
+
+class Forward:
+    """`function(params, *inputs)` on flat NumPy arrays, for inputs shaped as the example's.
+
+    Arguments and results are the leaves of the function's own, in order. It runs in NumPy where
+    that is faster, and is compiled otherwise.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], params: Params, inputs: tuple, device: Any
+    ) -> None:
+        arrays, structure = jax.tree.flatten((params, *inputs))
+        self._bound = len(jax.tree.leaves(params))
+        self._dtypes = [array.dtype for array in arrays[self._bound :]]
+        self._device = device
+        self._jitted = jax.jit(
+            lambda *flat: jax.tree.leaves(function(*jax.tree.unflatten(structure, flat)))
+        )
+        traced = self._jitted.trace(*arrays).jaxpr
+        self.results = traced.out_avals
+        self._lowered = lower(traced, self._bound)
+
+    @property
+    def in_numpy(self) -> bool:
+        return self._lowered is not None
+
+    def bind(self, params: Params) -> Callable[..., Arrays]:
+        bound = (params.weights, *params.shifts, *params.scales)
+        return self._lowered(*bound) if self._lowered else self._bind_compiled(bound)
+
+    def _bind_compiled(self, bound: Arrays) -> Callable[..., Arrays]:
+        on_device, jitted, dtypes = jax.device_put(bound, self._device), self._jitted, self._dtypes
+
+        def call(*inputs: np.ndarray) -> Arrays:
+            results = jitted(*on_device, *map(np.asarray, inputs, dtypes))
+            return tuple(map(np.asarray, results))
+
+        return call

@@ -1,0 +1,54 @@
+"""How JAX is set up for training, and where it runs."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from canter.core.errors import SettingError, brief, suggestion
+
+
+@functools.cache
+def configure() -> None:
+    """Set JAX's process-wide options once, except those that the user has set."""
+    if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
+        # Every result is needed at once, so handing a call to another thread only adds latency.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if jax.config.values["jax_compilation_cache_dir"] is None and (folder := _cache_folder()):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def _cache_folder() -> Path | None:
+    named = os.environ.get("CANTER_CACHE_DIR")
+    if named == "":
+        return None
+    try:
+        root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        folder = Path(named).expanduser() if named else Path(root, "canter")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # no home to write in: compile each time
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def check_device(name: str, value: Any) -> str:
+    kind, colon, index = str(value).partition(":")
+    kinds = ("auto", "cpu", "cuda", "gpu")
+    if kind not in kinds or (colon and (kind == "auto" or not index.isdecimal())):
+        raise SettingError(f"Unknown {name} {brief(value)}. {suggestion(kind, kinds)}")
+    return str(value)
+
+
+def find_device(name: str) -> Any:
+    kind, _, index = name.partition(":")
+    try:
+        return jax.devices(None if kind == "auto" else kind)[int(index or 0)]
+    except (RuntimeError, IndexError):
+        raise SettingError(
+            f"JAX finds no device {name!r}. Use device='cpu', or for an NVIDIA GPU install its "
+            'build: pip install "jax[cuda13]"'
+        ) from None
