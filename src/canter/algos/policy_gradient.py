@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from canter.core.protocols import LearnerState, Outcome
-from canter.core.records import Arrays, Chunk, Params, Rollout
+from canter.core.records import Arrays, Chunk, Observation, Params, Rollout
 from canter.nets.actor_critic import ActorCriticPolicy, Pair
 from canter.nets.inputs import CLIP
 from canter.nets.lowering import operations
@@ -91,7 +91,7 @@ class PolicyGradient:
             tuple([x.astype(dtype, copy=False) for x, dtype in zip(arrays, dtypes)])
             for arrays in (chunk.observation.leaves, chunk.final)
         )
-        observation = chunk.observation._replace(leaves=leaves)
+        observation = Observation(leaves, chunk.observation.mask)
         chunk = chunk._replace(observation=observation, final=final, action=())
         indices, count = _without_empty(rollout.indices, chunk.valid)
         if count == 0:
@@ -102,14 +102,11 @@ class PolicyGradient:
         finite, seen, stopped, explained, std = np.asarray(summary).tolist()
         seen = int(seen)
 
-        def table() -> dict[str, np.ndarray]:
-            return dict(zip(self._term_names(hyper), np.asarray(terms)[:seen].T))
-
         def metrics() -> dict[str, float]:
-            found = {name: float(column.mean()) for name, column in table().items()}
+            found = dict(zip(self._term_names(hyper), np.asarray(terms)[:seen].mean(0).tolist()))
             return found | {"explained_variance": explained} | ({"std": std} if std >= 0 else {})
 
-        fault = None if finite else _first_fault(table())
+        fault = None if finite else _first_fault(self._term_names(hyper), np.asarray(terms))
         epochs = -(-seen * rollout.epochs // count)
         return Outcome(state, fault, epochs, seen - int(stopped), metrics)
 
@@ -272,16 +269,16 @@ def _term_names(loss: Loss, hyper_names: tuple[str, ...]) -> list[str]:
 
 def _without_empty(indices: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, int]:
     """Put minibatches that hold only filler steps last, and count the others."""
-    if valid.all():
+    if np.count_nonzero(valid) == valid.size:
         return indices, len(indices)
     full = (valid.T.ravel()[indices] & (indices >= 0)).any((1, 2))
     return indices[np.argsort(~full, kind="stable")], int(full.sum())
 
 
-def _first_fault(terms: dict[str, np.ndarray]) -> str:
+def _first_fault(names: list[str], terms: np.ndarray) -> str:
     """The term that was first not finite; a part of the loss says more than their sum."""
-    for row in zip(*terms.values()):
-        bad = [name for name, value in zip(terms, row) if not np.isfinite(value)]
+    for row in terms:
+        bad = [name for name, value in zip(names, row) if not np.isfinite(value)]
         if bad:
             return next((name for name in reversed(bad) if name.endswith("_loss")), bad[0])
     return "gradient"

@@ -105,7 +105,7 @@ class Predictor:
         noise = tuple(
             np.zeros((count, *noise.shape), np.float32)
             if deterministic
-            else noise.draw(self._generator, count)
+            else noise.draw([self._generator], count)[:, 0]
             for noise in self._policy.noise
         )
         results = self._call("act", query, noise)

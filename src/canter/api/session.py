@@ -98,7 +98,7 @@ class Session:
         self._envs.finished.clear()
 
     def _updated(self) -> None:
-        progress, every = self._progress, self._model.checkpoint_freq
+        progress, every = self._progress, self._model._run.checkpoint_freq
         iteration = progress.iterations - self._first_iteration
         if self._log_interval and iteration % self._log_interval == 0:
             self._log()

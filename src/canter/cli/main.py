@@ -1,6 +1,7 @@
 """Parsing the command line. Nothing heavy is imported until a command runs."""
 
 import argparse
+import gc
 import os
 import sys
 import warnings
@@ -74,6 +75,16 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
+def _load(module: str) -> Any:
+    """Imports make many objects that live to the end. Collecting among them is time lost."""
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 2 bad input, 130 interrupted, 1 anything else."""
     arguments = _parse(sys.argv[1:] if argv is None else argv)
@@ -90,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         warnings.showwarning = show_plainly  # type: ignore[assignment]
         try:
-            import_module(_COMMANDS[arguments.command]).run(arguments)
+            _load(_COMMANDS[arguments.command]).run(arguments)
         except (Exception, KeyboardInterrupt) as error:
             return report(error)
     return 0

@@ -1,6 +1,7 @@
 """The data that moves between layers. T counts steps and B counts slots."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -86,9 +87,13 @@ class Noise(NamedTuple):
     shape: tuple[int, ...]
     held: bool = False  # kept for several steps, as gSDE's matrix is
 
-    def draw(self, generator: np.random.Generator, count: int) -> np.ndarray:
-        draw = generator.gumbel if self.kind == "gumbel" else generator.normal
-        return draw(size=(count, *self.shape)).astype(np.float32)
+    def draw(self, generators: Sequence[np.random.Generator], count: int) -> np.ndarray:
+        """[count, generator, ...]"""
+        drawn = np.empty((count, len(generators), *self.shape), np.float32)
+        for slot, generator in enumerate(generators):
+            draw = generator.gumbel if self.kind == "gumbel" else generator.normal
+            drawn[:, slot] = draw(0.0, 1.0, (count, *self.shape))
+        return drawn
 
 
 @dataclass

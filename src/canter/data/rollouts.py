@@ -1,5 +1,7 @@
 """The on-policy store: the newest chunk, dealt into minibatches."""
 
+import functools
+
 import numpy as np
 
 from canter.core import seeds
@@ -23,21 +25,18 @@ class RolloutStore:
         assert chunk is not None
         steps, rows = len(chunk.reward), chunk.reward.size
         size = min(request.batch_size or rows, rows)
-        if request.sequence_length is None:
-            epochs = [self._singles(rows, size) for _ in range(request.epochs)]
+        length = min(request.sequence_length or 1, size, steps)
+        if size == rows and rows % length == 0:
+            indices = _all_at_once(rows, length, request.epochs)
         else:
-            length = min(request.sequence_length, size, steps)
-            epochs = [self._sequences(rows, size, length) for _ in range(request.epochs)]
-        return Rollout(chunk, np.concatenate(epochs), request.epochs)
+            epochs = [self._shuffled(rows, size, length) for _ in range(request.epochs)]
+            indices = np.concatenate(epochs)
+        return Rollout(chunk, indices, request.epochs)
 
-    def _singles(self, rows: int, size: int) -> np.ndarray:
-        order = np.arange(rows) if size == rows else self._generator.permutation(rows)
-        return _in_groups(order, size)[:, None]
-
-    def _sequences(self, rows: int, size: int, length: int) -> np.ndarray:
+    def _shuffled(self, rows: int, size: int, length: int) -> np.ndarray:
         # The cuts move each epoch, so that no dependency is always cut in two. One that runs
         # past a slot's last row goes on in the next slot, where the learner restarts the state.
-        shift = 0 if size == rows else self._generator.integers(length)
+        shift = self._generator.integers(length)
         sequences = _in_groups(np.roll(np.arange(rows), shift), length)
         return _in_groups(self._generator.permutation(sequences), size // length).swapaxes(1, 2)
 
@@ -48,6 +47,12 @@ class RolloutStore:
     def set_state(self, state: State) -> None:
         self._generator.bit_generator.state = state["generator"]
         self._chunk = state["chunk"] and Chunk.from_state(state["chunk"])
+
+
+@functools.lru_cache(maxsize=4)
+def _all_at_once(rows: int, length: int, epochs: int) -> np.ndarray:
+    """With one minibatch an epoch, the order makes no difference."""
+    return np.tile(np.arange(rows, dtype=np.int32).reshape(-1, length).T, (epochs, 1, 1))
 
 
 def _in_groups(items: np.ndarray, size: int) -> np.ndarray:

@@ -21,11 +21,9 @@ class RecentEpisodes:
         episodes = list(self._episodes)  # in one go: the progress bar reads from its own thread
         if not episodes:
             return {}
-        row = {
-            "rollout/ep_rew_mean": fmean(episode.reward for episode in episodes),
-            "rollout/ep_len_mean": fmean(episode.length for episode in episodes),
-        }
-        if successes := [episode.success for episode in episodes if episode.success is not None]:
+        _, rewards, lengths, outcomes = zip(*episodes)
+        row = {"rollout/ep_rew_mean": fmean(rewards), "rollout/ep_len_mean": fmean(lengths)}
+        if successes := [outcome for outcome in outcomes if outcome is not None]:
             row["rollout/success_rate"] = fmean(successes)
         return row
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import numbers
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -90,9 +91,11 @@ class TensorBoardWriter:
     def __init__(self, folder: Path) -> None:
         from tensorboardX import SummaryWriter
 
-        # An absolute path, since tensorboardX takes some prefixes for cloud addresses.
+        # An absolute path, since tensorboardX takes some prefixes for cloud addresses. A suffix,
+        # since it names its file by the second, and would overwrite one from the same second.
+        suffix = f".{time.time_ns()}"
         with storing(folder):
-            self._writer = SummaryWriter(str(folder.absolute()))
+            self._writer = SummaryWriter(str(folder.absolute()), filename_suffix=suffix)
 
     def write(self, row: Row, step: int) -> None:
         for key, value in row.items():

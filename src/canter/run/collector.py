@@ -83,7 +83,7 @@ class Collector:
         hold = job.hold_noise if job.hold_noise > 0 else job.steps
         self._holds = [hold if noise.held else 1 for noise in self._policy.noise]
         self._noise = [
-            np.stack([noise.draw(rng, -(-job.steps // hold)) for rng in self._generators], axis=1)
+            noise.draw(self._generators, -(-job.steps // hold))
             for noise, hold in zip(self._policy.noise, self._holds)
         ]
 

@@ -1,0 +1,202 @@
+"""What every algorithm promises. One that is listed in `tests.models.SMALL` is covered."""
+
+import csv
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import Phase, given, settings
+
+import canter
+from canter.common.callbacks import BaseCallback
+from tests.environments import Counter, Sampled
+from tests.generated_spaces import action_spaces, observation_spaces
+from tests.models import SMALL, same_weights, small, stop_at
+
+pytestmark = pytest.mark.parametrize("algorithm", SMALL)
+
+VARIANTS = [
+    pytest.param("CartPole-v1", {}, id="plain"),
+    pytest.param(
+        "Pendulum-v1",
+        {
+            "policy": "MlpLstmPolicy",
+            "policy_kwargs": {"lstm_hidden_size": 8},
+            "env_kwargs": {"max_episode_steps": 7},
+            "n_envs": 2,
+            "normalize": True,
+            "frame_stack": 2,
+            "use_sde": True,
+            "sde_sample_freq": 3,
+        },
+        id="everything",
+        marks=pytest.mark.slow,
+    ),
+]
+
+
+@pytest.mark.slow
+@settings(max_examples=12, phases=[Phase.generate])
+@given(observations=observation_spaces, actions=action_spaces)
+def test_generated_spaces_train_predict_and_load(algorithm, observations, actions):
+    env = Sampled(observations, actions)  # which refuses an action that is no member
+    model = small(env, algorithm, "auto", normalize=algorithm == "PPO")
+    model.save("before")
+    model.learn(32).save("after")
+    loaded, observation = canter.load("after"), observations.sample()
+    assert len(env.actions) == 32 and not same_weights(model, canter.load("before"))
+    assert actions.contains(loaded.predict(observation)[0])
+    ours, theirs = (m.predict(observation, deterministic=True)[0] for m in (model, loaded))
+    assert np.array_equal(spaces.flatten(actions, ours), spaces.flatten(actions, theirs))
+
+
+def test_a_seed_decides_the_weights_and_global_generators_do_not(algorithm):
+    def trained(seed):
+        return small(algorithm=algorithm, seed=seed).learn(64)
+
+    before = random.getstate(), np.random.get_state()[1].tobytes()
+    first = trained(1)
+    assert before == (random.getstate(), np.random.get_state()[1].tobytes())
+    np.random.random(), random.random()
+    assert same_weights(first, trained(1)) and not same_weights(first, trained(2))
+
+
+def test_a_drawn_seed_is_kept_and_repeats_the_run(algorithm):
+    model = small(algorithm=algorithm, seed=None).learn(32)
+    assert model.seed != small(algorithm=algorithm, seed=None).seed
+    assert same_weights(model, small(algorithm=algorithm, seed=model.seed).learn(32))
+
+
+def test_a_slots_seed_does_not_depend_on_how_many_there_are(algorithm):
+    def seeds(count):
+        model = small(Counter, algorithm, n_envs=count)
+        model.learn(1e3, lambda *_: False)
+        return [seed for env in model._envs.envs for seed in env.seeds]
+
+    assert seeds(3)[:2] == seeds(2) and len(set(seeds(3))) == 3
+
+
+@pytest.mark.slow
+def test_another_process_learns_the_same_weights(algorithm):
+    script = (
+        f"import canter; canter.{algorithm}('MlpPolicy', 'CartPole-v1', seed=0, "
+        f"**{SMALL[algorithm]}).learn(64).save('theirs')"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert same_weights(canter.load("theirs"), small(algorithm=algorithm).learn(64))
+
+
+@pytest.mark.parametrize(("env", "options"), VARIANTS)
+@pytest.mark.parametrize("stop", [None, 42], ids=["between_rollouts", "within_a_rollout"])
+def test_stopping_saving_and_loading_change_nothing(algorithm, env, options, stop):
+    whole = small(env, algorithm, **options).learn(128)
+    first = small(env, algorithm, **options).learn(64, stop and stop_at(stop))
+    assert first.num_timesteps == (stop or 64)
+    first.save("half")
+    for model in first, canter.load("half", env):
+        model.learn(128 - model.num_timesteps, reset_num_timesteps=False)
+        assert model.num_timesteps == 128 and same_weights(model, whole)
+        assert model._episodes.summary() == whole._episodes.summary()
+
+
+def test_watching_a_run_does_not_change_it(algorithm):
+    def meddle(locals_, _):
+        model = locals_["self"]
+        model.predict(locals_["new_obs"])
+        locals_["new_obs"][:] = locals_["actions"][:] = locals_["rewards"][:] = 0
+        if model.num_timesteps == 20:
+            canter.evaluate_policy(model, "CartPole-v1", 1)
+            model.save("meanwhile")
+
+    watched = small(algorithm=algorithm, run_dir="run").learn(48, meddle, progress_bar=True)
+    assert same_weights(watched, small(algorithm=algorithm).learn(48))
+
+
+def test_the_budget_rounds_up_and_the_schedule_stays_within_it(algorithm):
+    seen = []
+    model = small(algorithm=algorithm, learning_rate=lambda p: seen.append(p) or 1e-3 * p)
+    assert model.learn(40.0) is model and model.num_timesteps == 48
+    assert seen == pytest.approx([1, 0.6, 0.2, 0])
+    assert model.learn(16).num_timesteps == 16
+    assert model.learn(16, reset_num_timesteps=False).num_timesteps == 32
+
+
+@pytest.mark.parametrize(("budget", "steps"), [(5, 16), (0, 0)])
+def test_a_budget_below_one_update_warns(algorithm, budget, steps):
+    with pytest.warns(canter.CanterWarning, match="less than one update") as caught:
+        assert small(algorithm=algorithm).learn(budget).num_timesteps == steps
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("value", [-1e-3, float("nan"), None])
+def test_an_impossible_schedule_value_stops_with_the_last_good_weights(algorithm, value):
+    model = small(algorithm=algorithm, learning_rate=lambda p: 1e-3 if p > 0.6 else value)
+    with pytest.raises(canter.CanterError, match="learning_rate schedule failed at step 32"):
+        model.learn(64)
+    assert same_weights(model, small(algorithm=algorithm, learning_rate=1e-3).learn(16))
+    model.learning_rate = 1e-3
+    assert model.learn(16, reset_num_timesteps=False).num_timesteps == 48
+
+
+def test_the_rollout_length_changes_and_the_optimiser_goes_on(algorithm):
+    class Lengthen(BaseCallback):
+        ends = ()
+
+        def _on_rollout_end(self):
+            self.ends += (self.model.num_timesteps,)
+            self.model.n_steps = 32
+
+    def trained(forget):
+        model = small(algorithm=algorithm)
+        fresh = model.get_parameters()["policy.optimizer"]
+        model.learn(16).n_steps = 32
+        if forget:
+            model.set_parameters({"policy.optimizer": fresh}, exact_match=False)
+        return model.learn(64, reset_num_timesteps=False)
+
+    model = small(algorithm=algorithm).learn(80, callback := Lengthen())
+    assert callback.ends == (16, 48, 80)
+    assert same_weights(model, trained(forget=False))
+    assert not same_weights(model, trained(forget=True))
+
+
+def test_an_assigned_setting_takes_effect(algorithm):
+    model = small(algorithm=algorithm)
+    model.learning_rate = 0
+    assert same_weights(model.learn(16), small(algorithm=algorithm))
+
+
+def test_the_run_folder_has_settings_log_and_model(algorithm):
+    model = small(Counter, algorithm, run_dir="runs/é 1", checkpoint_freq=30, gamma=0.5)
+    model.learn(48, log_interval=1).learn(16, reset_num_timesteps=False)
+    folder = Path("runs/é 1")
+    config = json.loads((folder / "config.json").read_text())
+    assert (config["algorithm"], config["settings"]["gamma"]) == (algorithm, 0.5)
+    rows = list(csv.DictReader((folder / "progress.csv").read_text().splitlines()))
+    assert [row["time/total_timesteps"] for row in rows] == ["16", "32", "48", "64"]
+    assert all(row["rollout/ep_rew_mean"] == "6.0" and row["train/value_loss"] for row in rows)
+    assert sorted(path.name for path in folder.glob("checkpoints/*")) == ["32.zip", "64.zip"]
+    assert same_weights(canter.load(folder), model)
+    with pytest.raises(FileExistsError, match="already holds a run"):
+        small(Counter, algorithm, run_dir=folder)
+
+
+def test_predict_takes_one_observation_or_a_batch(algorithm):
+    model, env = small("Pendulum-v1", algorithm), gymnasium.make("Pendulum-v1")
+    batch = np.array([env.reset(seed=seed)[0] for seed in range(3)])
+    actions, state = model.predict(batch, deterministic=True)
+    singles = [model.predict(row.tolist(), deterministic=True)[0] for row in batch]
+    assert state is None and all(map(env.action_space.contains, singles))
+    np.testing.assert_allclose(actions, singles, atol=1e-6)
+    assert model.predict(batch[0])[0] != model.predict(batch[0])[0]
+
+
+def test_a_misspelt_setting_gets_the_nearest_name(algorithm):
+    with pytest.raises(TypeError, match="Did you mean 'learning_rate'"):
+        small(algorithm=algorithm, learnig_rate=1e-3)

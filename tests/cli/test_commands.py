@@ -1,0 +1,180 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import pytest
+
+from canter.cli.main import main
+from canter.cli.values import parse_settings
+from tests.models import small
+
+QUICK = ["--steps", "32", "--no-preset", "--set", "n_steps=16", "--set", "batch_size=8"]
+MAZE = """
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+
+print("the maze was imported")
+
+class Maze(CartPoleEnv):
+    def __init__(self, fault=None):
+        super().__init__()
+        self.fault, self.count = fault, 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.count += 1
+        if self.count == 20 and self.fault:
+            reward = float("nan") if self.fault == "reward" else 1 / 0
+        return observation, reward, *rest
+
+gymnasium.register("Maze-v0", Maze)
+"""
+
+
+@pytest.fixture
+def canter(capsys, monkeypatch):
+    """Runs the command in this process, in a folder with the user's own module."""
+    Path("maze.py").write_text(MAZE)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*words):
+        try:
+            status = main(words)
+        except SystemExit as exit_:
+            status = exit_.code
+        return status, *capsys.readouterr()
+
+    yield run
+    sys.modules.pop("maze", None)
+    gymnasium.registry.pop("Maze-v0", None)
+
+
+@pytest.mark.parametrize("words", [["--help"], ["train", "--help"], ["--version"]])
+def test_help_answers_without_jax(words):
+    command = [sys.executable, "-X", "importtime", "-m", "canter", *words]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "canter" in done.stdout and "argparse" in imported
+    assert not imported & {"jax", "numpy", "gymnasium"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("extra", "solved"), [([], True), (["--set", "learning_rate=0"], False)])
+def test_the_preset_solves_cartpole(canter, extra, solved):
+    assert canter("train", "ppo", "CartPole-v1", "--seed", "100", "--run-dir", "r", *extra)[0] == 0
+    score = json.loads(canter("eval", "r", "--episodes", "20", "--json")[1])
+    assert (score["mean_return"] >= 475) == solved
+
+
+def test_train_then_eval_with_the_printed_command(canter):
+    for number in 1, 2:
+        status, out, err = canter("train", "Ppo", "CartPole-v1", *QUICK)
+        assert status == 0 and f"canter eval runs/ppo-CartPole-v1-{number}" in out
+        assert re.search(r"32/32 steps .* steps/s .* left  return", err)
+    status, out, _ = canter("eval", "runs/ppo-CartPole-v1-2", "--episodes", "3.0", "--json")
+    score = json.loads(out)
+    assert status == 0 and score.keys() == {"mean_return", "std_return", "episodes"}
+    assert score["episodes"] == 3 and score["mean_return"] > 5
+
+
+def test_set_beats_the_preset(canter):
+    canter("train", "ppo", "CartPole-v1", "--steps", "3e2", "--run-dir", "1e3", "--set", "gamma=.5")
+    settings = json.loads(Path("1e3/config.json").read_text())["settings"]
+    assert (settings["gamma"], settings["n_envs"], settings["preset"]) == (0.5, 8, "CartPole-v1")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["trian"], "Did you mean 'train'"),
+        (["train", "ppo", "CartPole-v1", "--step", "5"], "Did you mean '--steps'"),
+        (["train", "pp0", "CartPole-v1"], "Did you mean 'ppo'"),
+        (["train", "ppo", "CartPol-v1"], "Did you mean 'CartPole-v1'"),
+        (["train", "ppo", "CartPole-v1", "--set", "gama=1"], "Did you mean 'gamma'"),
+        (["train", "ppo", "CartPole-v1", "--set", "gamma"], "KEY=VALUE"),
+        (["train", "ppo", "CartPole-v1", "--set", "gamma=0,9"], "gamma must be"),
+        (["train", "ppo", "CartPole-v1", "--steps", "1.5"], "--steps must be a whole"),
+        (["train", "ppo", "CartPole-v1", "--seed", "1", "--set", "seed=2"], "Keep one"),
+        (["train", "ppo", "CartPole-v1", "--run-dir", "maze.py"], "is a file"),
+        (["eval", "nowhere"], "no model at nowhere"),
+        (["eval", "maze.py"], "not a Canter model"),
+    ],
+)
+def test_bad_input_exits_with_2_and_leaves_nothing(canter, words, message):
+    status, _, err = canter(*words)
+    assert status == 2 and message in err and "Traceback" not in err
+    assert os.listdir() == ["maze.py"]
+
+
+def test_a_module_is_imported_only_when_the_user_names_it(canter):
+    out = canter("train", "ppo", "maze:Maze-v0", "--run-dir", "my run", *QUICK)[1]
+    assert "canter eval 'my run' --env maze:Maze-v0" in out
+    del sys.modules["maze"], gymnasium.registry["Maze-v0"]
+    status, _, err = canter("eval", "my run")
+    assert status == 2 and "--env maze:Maze-v0" in err and "maze" not in sys.modules
+    assert json.loads(canter("eval", "my run", "--env", "maze:Maze-v0", "--json")[1])["episodes"]
+
+
+@pytest.mark.parametrize(("arguments", "status"), [({}, 0), ({"max_episode_steps": 5}, 2)])
+def test_eval_remakes_an_instance_only_if_its_id_says_it_all(canter, arguments, status):
+    small(gymnasium.make("CartPole-v1", **arguments)).save("agent")
+    assert canter("eval", "agent")[0] == status
+
+
+def test_a_traceback_shows_only_the_users_code(canter):
+    status, _, err = canter("train", "ppo", "maze:Maze-v0", *QUICK, "--set", "env_kwargs.fault=yes")
+    assert status == 1 and "ZeroDivisionError" in err
+    assert [Path(file).name for file in re.findall(r'File "(.*)"', err)] == ["maze.py"]
+
+
+def test_a_non_finite_reward_exits_with_1_and_names_the_saved_weights(canter):
+    words = "train", "ppo", "maze:Maze-v0", *QUICK, "--set", "env_kwargs.fault=reward"
+    status, _, err = canter(*words)
+    assert status == 1 and "Traceback" not in err and "at step 20" in err
+    assert Path(re.search(r"saved in (.*)\.$", err, re.M)[1]).is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
+def test_the_bar_is_live_on_a_terminal_and_ctrl_c_keeps_the_weights():
+    ours, theirs = os.openpty()
+    words = ["train", "ppo", "CartPole-v1", "--steps", "1e8", "--run-dir", "run"]
+    env = {**os.environ, "TERM": "xterm"}
+    process = subprocess.Popen([sys.executable, "-m", "canter", *words], stderr=theirs, env=env)
+    os.close(theirs)
+    try:
+        screen, deadline = b"", time.monotonic() + 120
+        while len(set(re.findall(rb"([\d,]+)/100,000,000 steps .*? return \d", screen))) < 3:
+            assert time.monotonic() < deadline, screen
+            screen += os.read(ours, 4096)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    finally:
+        process.kill()
+        os.close(ours)
+    assert main(["eval", "run", "--episodes", "1"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("3e-4", 3e-4),
+        ("100_000", 100_000),
+        ("-1", -1),
+        ("true", True),
+        ("None", None),
+        ("lin_3e-4", "lin_3e-4"),
+        ("CartPole-v1", "CartPole-v1"),
+        ("dict(pi=[8], fn=relu)", {"pi": [8], "fn": "relu"}),
+        ('{"a": null}', {"a": None}),
+        ("exit(3)", "exit(3)"),
+    ],
+)
+def test_values_are_read_and_never_evaluated(text, value):
+    assert parse_settings([f"a.b={text}"]) == {"a": {"b": value}}

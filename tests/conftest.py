@@ -1,0 +1,39 @@
+import importlib
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Tests share compiled code with each other and with their subprocesses, but not with the user.
+_cache = tempfile.TemporaryDirectory(prefix="canter-tests-")
+os.environ.setdefault("CANTER_CACHE_DIR", _cache.name)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _jax_as_in_training():
+    from canter.run import runtime
+
+    runtime.configure()
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def sb3():
+    """Stable-Baselines3, where it is installed. CI insists on it."""
+    required = os.environ.get("CANTER_REQUIRE_SB3")
+    return (importlib.import_module if required else pytest.importorskip)("stable_baselines3")

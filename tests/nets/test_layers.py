@@ -1,0 +1,96 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from canter.nets.layers import Dense, Initialiser
+from canter.nets.lstm import Lstm
+from canter.nets.optimisers import Optimiser
+from canter.nets.weights import Packing
+
+
+@pytest.fixture
+def init():
+    return Initialiser(np.random.default_rng(0), orthogonal=True)
+
+
+def assert_trees_close(one, other):
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), one, other)
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (8, 3)])
+def test_first_weights_are_orthogonal_with_the_gain(init, shape):
+    weight = Dense(*shape, init, gain=2).weight
+    np.testing.assert_allclose(np.linalg.svd(weight, compute_uv=False), 2, rtol=1e-5)
+
+
+def test_dense_has_the_gradient_of_a_plain_product(init):
+    dense, x = Dense(3, 4, init), init.uniform(1, 5, 2, 3)
+    ours = jax.grad(lambda d, x: jnp.sin(d(x)).sum(), (0, 1))(dense, x)
+    plain = jax.grad(lambda d, x: jnp.sin(x @ d.weight + d.bias).sum(), (0, 1))(dense, x)
+    assert_trees_close(ours, plain)
+
+
+def test_a_sequence_has_the_value_and_gradient_of_single_steps(init):
+    lstm, x = Lstm(3, 4, init), init.uniform(1, 6, 2, 3)
+    hidden, cell = init.uniform(1, 2, 6, 2, 4)
+    restart = np.array([[1, 1], [0, 0], [0, 1], [1, 0], [0, 0], [0, 0]], bool)
+
+    def stepwise(lstm, x):
+        state, states = (hidden[0], cell[0]), []
+        for t, fresh in enumerate(restart[..., None]):
+            state = lstm(x[t], *(jnp.where(fresh, a[t], b) for a, b in zip((hidden, cell), state)))
+            states.append(state)
+        return tuple(map(jnp.stack, zip(*states)))
+
+    def result(unroll):
+        def loss(lstm, x):
+            return sum(jnp.sin(3 * part).sum() for part in unroll(lstm, x))
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(lstm, x)
+
+    assert_trees_close(result(lambda lstm, x: lstm(x, hidden, cell, restart)), result(stepwise))
+
+
+def descend(kind, kwargs, dense, gradients):
+    packing = Packing(dense)
+    optimiser, weights = Optimiser(kind, kwargs, packing), packing.initial
+    state = optimiser.initial_state(weights)
+    for step, gradient in enumerate(gradients):
+        weights, state = jax.jit(optimiser.step)(weights, state, gradient, 0.1 / (1 + step))
+    return weights
+
+
+def test_an_optax_rule_sees_each_array_and_not_the_flat_vector(init):
+    dense, gradient = Dense(3, 2, Initialiser(init.generator, False)), init.uniform(1, 8)
+    packing, rule = Packing(dense), optax.lamb(0.1)
+    updates, _ = rule.update(packing.module(gradient), rule.init(dense), dense)
+    expected = optax.apply_updates(dense, updates)
+    assert_trees_close(packing.module(descend(optax.lamb, {}, dense, [gradient])), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [
+        ("Adam", {"betas": (0.8, 0.9), "eps": 0.01, "weight_decay": 0.1}),
+        ("AdamW", {}),
+        ("RMSprop", {"eps": 0.01}),
+        ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+        ("RMSpropTFLike", {"eps": 0.01}),
+        ("SGD", {"momentum": 0.9, "nesterov": True}),
+    ],
+)
+def test_named_optimisers_follow_pytorch(sb3, init, name, kwargs):
+    import torch
+    from stable_baselines3.common.sb2_compat import rmsprop_tf_like
+
+    dense, gradients = Dense(3, 2, init), init.uniform(1, 4, 8)
+    weights = torch.tensor(Packing(dense).initial, requires_grad=True)
+    rule = getattr(rmsprop_tf_like if "TF" in name else torch.optim, name)([weights], **kwargs)
+    for step, gradient in enumerate(gradients):
+        weights.grad, rule.param_groups[0]["lr"] = torch.tensor(gradient), 0.1 / (1 + step)
+        rule.step()
+    ours = descend(name.lower(), kwargs, dense, gradients)
+    np.testing.assert_allclose(ours, weights.detach(), atol=2e-5)

@@ -1,0 +1,54 @@
+"""The tables in the docs that come from code or saved results. Run it to rewrite them."""
+
+import re
+from pathlib import Path
+
+from benchmarks import scores, speed
+from benchmarks.records import RESULTS, Results, table
+from canter.algos.a2c import A2CConfig
+from canter.algos.ppo import PPOConfig
+from canter.api.settings import RunSettings
+from canter.nets.options import PolicyOptions
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def settings(**classes):
+    columns = [cls.fields() for cls in classes.values()]
+    merged = {name: field for fields in columns for name, field in fields.items()}
+    rows = [
+        [
+            f"`{name}`{' †' * field.metadata['fixed']}",
+            *(f"`{fields[name].default!r}`" if name in fields else "" for fields in columns),
+            field.metadata["help"],
+        ]
+        for name, field in merged.items()
+        if name != "policy"
+    ]
+    return table(["setting", *classes, "meaning"], rows)
+
+
+def measured(module, file):
+    cases = Results(RESULTS / file).cases
+    machines = {", ".join(f"{k} {v}" for k, v in c["machine"].items()) for c in cases.values()}
+    return "\n\n".join([module.report(cases), *(f"Measured with: {m}." for m in sorted(machines))])
+
+
+TABLES = {
+    "run": lambda: settings(default=RunSettings),
+    "on-policy": lambda: settings(PPO=PPOConfig, A2C=A2CConfig),
+    "policy": lambda: settings(default=PolicyOptions),
+    "speed": lambda: measured(speed, "speed.json"),
+    "scores": lambda: measured(scores, "scores.json"),
+}
+
+
+def with_fresh_tables(text):
+    pattern = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.S)
+    return pattern.sub(lambda found: f"{found[1]}{TABLES[found[2]]()}\n{found[3]}", text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(with_fresh_tables(page.read_text("utf-8")), "utf-8")
