@@ -79,3 +79,10 @@ def test_a_failure_keeps_the_weights_in_the_run_folder(error):
 def test_learning_inside_learn_is_refused():
     with pytest.raises(RuntimeError, match="its own callback"):
         small().learn(16, lambda locals_, _: locals_["self"].learn(16))
+
+
+def test_a_length_set_as_a_rollout_starts_is_that_rollouts():
+    recorder, model = Recorder(), small(Counter, n_envs=2, n_steps=1)
+    recorder._on_rollout_start = lambda: setattr(model, "n_steps", 2)
+    model.learn(4, recorder)
+    assert recorder.events == ["start", 2, 4, "]", "end"]

@@ -81,3 +81,43 @@ def test_training_does_not_go_on_in_an_episode_that_evaluation_ended():
 def test_another_task_is_refused():
     with pytest.raises(ValueError, match="observation space"):
         evaluate_policy(small(), "Acrobot-v1")
+
+
+@pytest.mark.parametrize(
+    ("source", "again", "kwargs", "length"),
+    [
+        (Counter, Counter, {"length": 2}, 2),
+        ("Pendulum", "gymnasium:Pendulum-v1", {"max_episode_steps": 4}, 4),
+    ],
+)
+def test_a_loaded_model_is_scored_on_the_task_that_it_learnt(source, again, kwargs, length):
+    small(source, env_kwargs=kwargs).save("agent")
+    for model in canter.load("agent"), canter.load("agent", again):
+        assert evaluate_policy(model, again, 1, return_episode_rewards=True)[1] == [length]
+
+
+def test_arguments_for_another_environment_are_dropped_with_a_warning():
+    model = small(env_kwargs={"max_episode_steps": 2})
+    with pytest.warns(canter.CanterWarning, match="are not used"):
+        assert evaluate_policy(model, lambda: gymnasium.make("CartPole-v1"))[0] > 2
+
+
+def test_an_episode_that_ends_outside_the_monitor_still_counts():
+    env = gymnasium.wrappers.TimeLimit(gymnasium.wrappers.RecordEpisodeStatistics(Counter()), 2)
+    assert evaluate_policy(small(Counter), env) == (3, 0)
+
+
+def test_wrappers_apply_to_the_instance_that_they_were_given_with():
+    env = Counter()
+    model = small(env, wrappers=[lambda env: gymnasium.wrappers.TimeLimit(env, 2)])
+    assert evaluate_policy(model, env) == (3, 0)
+    with pytest.warns(canter.CanterWarning, match="this instance has none"):
+        evaluate_policy(model, Counter())
+
+
+@pytest.mark.parametrize("form", [lambda make: make, lambda make: SyncVectorEnv([make])])
+def test_the_training_environment_is_known_under_any_form(form):
+    env = Counter()
+    model = small(form(lambda: env))
+    with pytest.raises(RuntimeError, match="separate instance"):
+        model.learn(16, lambda *_: evaluate_policy(model, env))

@@ -77,6 +77,8 @@ def test_a_bad_setting_is_refused_with_its_cause(settings, message):
         ("n_envs", 4, "cannot change"),
         ("policy_kwargs", {}, "cannot change"),
         ("learning_rte", 1e-3, "Did you mean 'learning_rate'"),
+        ("net_arch", [8], "belongs in policy_kwargs"),
+        ("rms_prop_eps", 1, "Only other algorithms"),
         ("lr_schedule", print, "Assign learning_rate"),
     ],
 )
@@ -85,6 +87,17 @@ def test_an_assignment_that_cannot_take_effect_raises(name, value, message):
     with pytest.raises(canter.CanterError, match=message):
         setattr(model, name, value)
     assert (model.gamma, model.n_steps, model.n_envs) == (0.99, 16, 1)
+
+
+def test_reading_a_setting_gives_no_way_to_change_it_unseen():
+    model = small(**options(net_arch=[8]))
+    model.policy_kwargs["net_arch"][0] = 32
+    assert model.policy_kwargs == {"net_arch": [8]}
+
+
+def test_learn_names_a_misspelt_argument():
+    with pytest.raises(canter.CanterError, match="Did you mean 'progress_bar'"):
+        small().learn(16, progres_bar=True)
 
 
 def test_a_model_takes_attributes_of_the_users_own():

@@ -21,6 +21,7 @@ from tests.models import same_weights, small
         ("a/b.py:Maze-v0", {}, "module:Id"),
         ("HalfCheetah-v3", {}, "cannot be made"),
         ("Pendulum-v1", {"env_kwargs": {"gg": 1}}, "Did you mean 'g'"),
+        ("FrozenLake-v1", {"env_kwargs": {"map_name": "9x9"}}, "refuses the env_kwargs"),
         (None, {}, "not an environment"),
         (lambda: 3, {}, "not an environment"),
         (Counter(), {"n_envs": 2}, "a function that makes"),
@@ -131,6 +132,9 @@ def test_a_non_finite_value_names_slot_and_step_and_leaves_the_last_weights(mess
     [
         (lambda o, r, *rest: (o, np.ones(2), *rest), "reward of shape"),
         (lambda o, r, *rest: (o, None, *rest), "reward None"),
+        (lambda o, r, *rest: (o, 1e39, *rest), "in float32"),
+        (lambda o, r, _, *rest: (o, r, np.nan, *rest), "terminated nan"),
+        (lambda o, r, _, *rest: (o, r, np.zeros(2), *rest), "terminated of shape"),
         (lambda *result: (*result[:4], None), "no dict"),
         (lambda *result: (*result[:4], {"action_mask": [1, 1, 0]}), "not from reset"),
     ],

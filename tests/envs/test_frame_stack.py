@@ -47,3 +47,9 @@ def test_a_bad_frame_is_still_located():
     env = Faulty(2, lambda o, *rest: (o[:1], *rest))
     with pytest.raises(ValueError, match=r"Slot 0 of Faulty, at step 2 .* shape \(1,\)"):
         small(env, frame_stack=2).learn(16)
+
+
+def test_many_channels_on_a_small_square_stay_the_channels():
+    env = Sampled(spaces.Box(0, 255, (7, 7, 3), np.uint8))
+    arrays = small(env, policy="CnnPolicy", frame_stack=4).get_parameters()["policy"]
+    assert arrays["encoder.cnns.0.convs.0.weight"].shape == (3, 3, 12, 32)

@@ -2,28 +2,33 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from canter.api.presets import find_preset, overlay, presets
 from canter.api.settings import RunSettings
 from canter.core.errors import SettingError, SettingTypeError, nearest, warn
 from canter.core.settings import Settings, refuse_unknown
 from canter.envs.make import is_instance, registered_id
+from canter.nets.options import PolicyOptions
 
 # SB3 takes these, and Canter has nothing that they could mean, apart from their defaults.
 _SB3_ONLY = {"rollout_buffer_class": None, "rollout_buffer_kwargs": None, "_init_setup_model": True}
 _SB3_ATTRIBUTES = {
     "lr": "Assign learning_rate.",
     "lr_schedule": "Assign learning_rate: it takes a schedule too.",
+    "num_timesteps": "learn counts from zero unless reset_num_timesteps=False.",
     "env": "Load the model with the other environment: canter.load(path, env=...).",
 }
 
 
 class Arguments:
+    _every_name: ClassVar[set[str]] = set()  # the settings of all algorithms
+
     def __init__(self, algorithm: str, config: type[Settings], positional: str) -> None:
         """`positional` lists the settings in the order of SB3's signature."""
         self.algorithm, self._config, self._positional = algorithm, config, positional.split()
         self.fields = config.fields() | RunSettings.fields()
+        self._every_name.update(self.fields)
         self.run_names = frozenset(RunSettings.fields())
 
     def parse(
@@ -69,8 +74,13 @@ class Arguments:
     def is_assignable(self, name: str) -> bool:
         """False for an attribute of the user's own. Raises where assigning would do nothing."""
         if name not in self.fields:
-            match = nearest(name, self.fields, cutoff=0.85)
-            if hint := _SB3_ATTRIBUTES.get(name) or (match and f"Did you mean {match!r}?"):
+            match = nearest(name, self.fields, cutoff=0.8)
+            hint = _SB3_ATTRIBUTES.get(name) or (match and f"Did you mean {match!r}?")
+            if name in PolicyOptions.fields():
+                hint = "It belongs in policy_kwargs, which is fixed once the model is built."
+            elif name in self._every_name:
+                hint = "Only other algorithms have it."
+            if hint:
                 raise SettingTypeError(f"{self.algorithm} has no setting {name!r}. {hint}")
             return False
         if self.fields[name].metadata["fixed"]:

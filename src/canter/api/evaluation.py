@@ -10,14 +10,15 @@ from canter.api.model import Model, check_spaces
 from canter.api.step_locals import StepLocals
 from canter.api.stored_settings import absent
 from canter.core import errors, seeds
-from canter.core.errors import SettingError, SpaceError, ThresholdError, UsageError
+from canter.core.errors import SettingError, SettingTypeError, ThresholdError, UsageError
 from canter.core.records import Episode
 from canter.core.settings import flag, optional, real, whole
-from canter.envs.interface import class_names, layers
-from canter.envs.make import Recipe, is_instance, make_envs
+from canter.envs.interface import class_names, is_bare
+from canter.envs.make import Recipe, is_instance, kept_kwargs, make_envs
 from canter.envs.slots import VALUE_ERRORS, Envs
 from canter.envs.values import read
 
+_LONG_EPISODE = 50_000
 _CHANGE_REWARDS = frozenset({"RewardWrapper", "NormalizeReward", "VecNormalize"})
 
 
@@ -54,6 +55,10 @@ def evaluate_policy(
     threshold = optional(real())("reward_threshold", reward_threshold)
     seed = optional(whole(0))("seed", seed)
     use_masking = optional(flag)("use_masking", use_masking)
+    if not hasattr(model, "predict"):
+        raise SettingTypeError(f"{errors.brief(model)} is no model. Open a file with canter.load.")
+    if not (callback is None or callable(callback)):
+        raise SettingTypeError("callback must be a function of (locals, globals).")
     if isinstance(model, Model):
         envs = _open_for(model, env)
         envs.use_masking = model.use_masking if use_masking is None else use_masking
@@ -83,30 +88,32 @@ def _open_for(model: Model, env: Any) -> Envs:
         raise SettingError(
             "evaluate_policy needs an environment: an id, a function or an instance."
         )
-    spaces = model._observations, model._actions
-    recipe = dataclasses.replace(model._run.recipe(), n_envs=None)
-    if not is_instance(env):
-        if env != model._env_id and env is not model._source:
-            recipe = dataclasses.replace(recipe, env_kwargs={})
+    spaces, recipe = (model._observations, model._actions), model._run.recipe()
+    kwargs = kept_kwargs(recipe.env_kwargs, model._env_id, env)
+    recipe = dataclasses.replace(recipe, n_envs=None, env_kwargs=kwargs)
+    if is_instance(env) and env is not model._source:
+        envs = make_envs(env, Recipe())
+        if recipe.frame_stack > 1 and not model._observations.matches(
+            envs.observations, exactly=False
+        ):
+            envs = make_envs(env, Recipe(frame_stack=recipe.frame_stack))
+        if recipe.wrappers and is_bare(env):
+            errors.warn(
+                "The model learnt with wrappers, and this instance has none. Wrap it, or pass an "
+                "id or a function, so that Canter does."
+            )
+    else:
         for lacking in absent([recipe.wrappers, recipe.env_kwargs]):
             lacking()
         envs = make_envs(env, recipe)
-    else:
-        _protect_training(model, env)
-        envs = make_envs(env, Recipe())
-        try:
-            check_spaces(envs, *spaces, exactly=False)
-        except SpaceError:
-            if recipe.frame_stack == 1:
-                raise
-            envs = make_envs(env, Recipe(frame_stack=recipe.frame_stack))
     check_spaces(envs, *spaces, exactly=False)
+    _protect_training(model, envs)
     return envs
 
 
-def _protect_training(model: Model, env: Any) -> None:
+def _protect_training(model: Model, envs: Envs) -> None:
     """Evaluating in the training environment ends the episodes that training had running."""
-    if list(layers(env))[-1] is not list(layers(model._source))[-1]:
+    if model._envs is None or model._envs.identities().isdisjoint(envs.identities()):
         return
     if model._learning:
         raise UsageError(
@@ -133,6 +140,7 @@ def _play(
     step.step = chunk, 0
     (leaves, mask), state = chunk.observation, None
     played: list[Episode] = []
+    waited = 0
     while any(owed):
         observations = envs.observations.join([leaf[0].copy() for leaf in leaves])
         masks = {} if mask is None else {"action_masks": mask[0].copy()}
@@ -157,6 +165,12 @@ def _play(
             if owed[episode.slot]:
                 owed[episode.slot] -= 1
                 played.append(episode)
+        waited = 0 if envs.finished else waited + 1
+        if waited == _LONG_EPISODE:
+            errors.warn(
+                f"An episode of {envs.name} has run for {waited:,} steps. If it may never end, "
+                "stop this and give the environment a time limit."
+            )
         envs.finished.clear()
         if render:
             envs.render()

@@ -1,6 +1,7 @@
 """What every algorithm's class offers: Stable-Baselines3's interface over Canter's parts."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
@@ -16,11 +17,11 @@ from canter.api.settings import RunSettings
 from canter.core import seeds
 from canter.core.errors import SettingError, SettingTypeError, SpaceError, UsageError, brief, warn
 from canter.core.records import Progress
-from canter.core.settings import flag, optional, whole
+from canter.core.settings import flag, optional, refuse_unknown, text, whole
 from canter.core.spaces import Layout
 from canter.data.normaliser import Normaliser
-from canter.envs.interface import class_names, is_as_registered, spec_id
-from canter.envs.make import make_envs
+from canter.envs.interface import class_names
+from canter.envs.make import describing_id, make_envs
 from canter.envs.slots import Envs
 from canter.report.episodes import RecentEpisodes
 from canter.report.logger import Logger
@@ -70,9 +71,7 @@ class Model:
 
     def _use(self, source: Any, envs: Envs) -> None:
         self._source, self._envs = source, envs
-        # Kept only where the id alone makes this environment again.
-        named = isinstance(source, str)
-        self._env_id = source if named else spec_id(source) if is_as_registered(source) else None
+        self._env_id = describing_id(source)
         self._run = dataclasses.replace(self._run, n_envs=envs.count)
 
     @classmethod
@@ -119,6 +118,7 @@ class Model:
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
+        **unknown: Any,
     ) -> Self:
         """Train for `total_timesteps` more steps, rounded up to whole rollouts.
 
@@ -131,7 +131,9 @@ class Model:
                 False goes on from where the last call stopped.
             progress_bar: show steps, speed, time left and the recent return.
         """
+        refuse_unknown(unknown, list(inspect.signature(self.learn).parameters)[:-1], "learn")
         total = whole(0)("total_timesteps", total_timesteps)
+        tb_log_name = optional(text)("tb_log_name", tb_log_name)
         interval = self._log_interval if log_interval is _UNSET else log_interval
         interval = optional(whole(1))("log_interval", interval)
         fresh = flag("reset_num_timesteps", reset_num_timesteps)
@@ -283,10 +285,8 @@ class Model:
         value = getattr(holder, name)
         if name == "policy_kwargs":
             value = stored_settings.plain(holder)[name]
-        # Read-only, since a change to a copy would be ignored.
-        if isinstance(value, dict):
-            return MappingProxyType(value)
-        return tuple(value) if isinstance(value, list) else value
+        # Read-only, since a change would be ignored; and a copy, for what lies deeper.
+        return MappingProxyType(_copied(value)) if isinstance(value, dict) else _copied(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_") or not self._arguments.is_assignable(name):
@@ -307,6 +307,12 @@ class Model:
     def __repr__(self) -> str:
         where = self._env_id or (self._envs.name if self._envs else "no environment")
         return f"<{type(self).__name__} on {where}, {self.num_timesteps:,} steps>"
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if type(value) is list else value
 
 
 def _open(env: Any, config: Any, run: RunSettings) -> Envs:

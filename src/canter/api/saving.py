@@ -12,7 +12,7 @@ from canter.api.settings import RunSettings
 from canter.core.errors import SettingError
 from canter.core.records import State
 from canter.core.spaces import Layout, space_from_state, space_to_state
-from canter.envs.make import is_instance
+from canter.envs.make import describing_id, is_instance, kept_kwargs
 from canter.run import archive
 from canter.run.folder import find_model, model_path
 
@@ -78,8 +78,10 @@ class SavedModel:
         saved = dict(self._values)
         if env is not None and is_instance(env):
             saved["n_envs"] = None  # an instance has as many slots as it has
-        if env is not None and env != self.env_id and (is_instance(env) or self.env_id):
-            saved["env_kwargs"] = {}  # they were for another way of making it
+        if env is not None and "env_kwargs" not in overrides:
+            saved["env_kwargs"] = kept_kwargs(saved["env_kwargs"], self.env_id, env)
+        elif env is not None and (is_instance(env) or describing_id(env) != self.env_id):
+            saved["env_kwargs"] = {}  # the new ones replace them, and do not add to them
         config, run = arguments.split(stored_settings.with_overrides(saved, overrides))
         self._refuse_changes(before, (config, run))
         options = config.policy_kwargs

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from canter.core.errors import SettingError, SettingTypeError, brief
-from canter.core.settings import Settings, flag, keywords, optional, setting, whole
+from canter.core.settings import Settings, flag, keywords, optional, setting, text, whole
 from canter.envs.make import Recipe
 from canter.run.folder import check_path
 from canter.run.runtime import check_device
@@ -18,12 +18,6 @@ def _wrappers(name: str, value: Any) -> list[Any]:
             f"one, not {brief(value)}."
         )
     return wrappers
-
-
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise SettingTypeError(f"{name} must be a name, not {brief(value)}.")
-    return value
 
 
 @dataclass(frozen=True)
@@ -82,7 +76,7 @@ class RunSettings(Settings):
     )
     preset: str | None = setting(
         None,
-        optional(_text),
+        optional(text),
         "Tuned settings: an environment's id, or 'auto' for those of `env`. Yours win.",
         fixed=True,
     )

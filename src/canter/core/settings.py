@@ -110,6 +110,12 @@ def flag(name: str, value: Any) -> bool:
     raise SettingTypeError(f"{name} must be True or False, not {brief(value)}.")
 
 
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise SettingTypeError(f"{name} must be a name, not {brief(value)}.")
+    return value
+
+
 def optional(check: Check) -> Check:
     return lambda name, value: None if value is None else check(name, value)
 

@@ -67,8 +67,9 @@ class Leaf:
 
     @property
     def channels_first(self) -> bool:
-        """For three axes: the channels are taken to be the shorter of the two ends."""
-        return self.shape[0] <= self.shape[2]
+        """For three axes: the channels are the end beside a square, or else the shorter end."""
+        first, middle, last = self.shape
+        return middle == last if middle in (first, last) else first <= last
 
 
 class Layout:

@@ -18,7 +18,7 @@ from canter.envs.interface import (
     unpack_reset,
 )
 from canter.envs.slots import VALUE_ERRORS, Envs
-from canter.envs.values import read, read_reward
+from canter.envs.values import read, read_flag, read_reward
 
 MAX_LOGGED_ACTIONS = 30_000
 
@@ -97,6 +97,9 @@ class Copies(Envs):
         try:
             leaves = read(self.observations, observation)
             reward = read_reward(reward)
+            if type(terminated) is not bool or type(truncated) is not bool:
+                terminated = read_flag(terminated, "terminated")
+                truncated = read_flag(truncated, "truncated")
         except VALUE_ERRORS as error:
             raise self._locate(slot, error) from None
         self._infos[slot] = info
@@ -118,13 +121,13 @@ class Copies(Envs):
             if not isinstance(info, dict):
                 raise self._locate(slot, EnvError(f"the info {brief(info)}, which is no dict"))
             if terminated or truncated:
-                chunk.terminated[t, slot] = bool(terminated)
-                chunk.truncated[t, slot] = bool(truncated)
+                chunk.terminated[t, slot] = terminated
+                chunk.truncated[t, slot] = truncated
                 chunk.first[row, slot] = True
                 for column, leaf in zip(chunk.final, leaves):
                     column[t, slot] = leaf
                 self._infos[slot] = dict(info)  # the reset may reuse the dict
-                self._end_episode(slot, info)
+                self._end_episode(slot, info, terminated)
                 leaves, info = self._begin(slot)
             for column, leaf in zip(columns, leaves):
                 column[row, slot] = leaf
@@ -132,6 +135,9 @@ class Copies(Envs):
                 masks[row, slot] = self._mask(slot, info)
             elif "action_mask" in info:
                 self._refuse_late_mask()
+
+    def identities(self) -> set[int]:
+        return {id(layer) for env in self.envs for layer in layers(env)}
 
     def info(self, slot: int) -> dict[str, Any]:
         return dict(self._infos[slot])

@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from canter.core.errors import warn
 from canter.core.records import Arrays
 from canter.core.spaces import Layout, Leaf, replace_leaves
 from canter.envs.interface import name_of, unpack_reset
@@ -30,8 +31,15 @@ class FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
             for leaf in leaves
         )
         self._padding = [blank] * frames
-        stacked = (_stacked_space(leaf, frames) for leaf in leaves)
-        self.observation_space = replace_leaves(env.observation_space, stacked)
+        stacked = [_stacked_space(leaf, frames) for leaf in leaves]
+        self.observation_space = replace_leaves(env.observation_space, iter(stacked))
+        for leaf, space in zip(leaves, stacked):
+            first = len(leaf.shape) == 2 or (leaf.is_image and leaf.channels_first)
+            if (after := Leaf(space, (), "")).is_image and after.channels_first != first:
+                warn(
+                    f"Stacked, the {leaf.name} has the shape {after.shape}, in which a CNN takes "
+                    "the wrong axis for the channels. Pad the image to a square."
+                )
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         result = self.env.reset(seed=seed, options=options)

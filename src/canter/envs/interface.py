@@ -10,6 +10,7 @@ from gymnasium.wrappers import TimeLimit
 from canter.core.errors import EnvError, brief
 
 MONITORS = frozenset({"Monitor", "VecMonitor", "RecordEpisodeStatistics"})
+_HARMLESS = MONITORS | {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker"}
 
 
 def old_interface(name: str, sign: str) -> EnvError:
@@ -30,15 +31,28 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(env.venv)
 
 
+def all_layers(env: Any) -> Iterator[Any]:
+    """As `layers`, and on into the copies of a vector environment, if they are in this process."""
+    for layer in layers(env):
+        yield layer
+        if "num_envs" in (own := getattr(layer, "__dict__", {})):
+            for copy in own.get("envs", ()):
+                yield from layers(copy)
+
+
 def class_names(env: Any) -> set[str]:
-    return {cls.__name__ for layer in layers(env) for cls in type(layer).__mro__}
+    return {cls.__name__ for layer in all_layers(env) for cls in type(layer).__mro__}
+
+
+def is_bare(env: Any) -> bool:
+    """Whether it has no wrappers but those that `gymnasium.make` adds, and monitors."""
+    wrappers = (layer for layer in all_layers(env) if len(list(layers(layer))) > 1)
+    return all(type(wrapper).__name__ in _HARMLESS for wrapper in wrappers)
 
 
 def _innermost(env: Any) -> Any:
-    """What lies under all wrappers; of a vector of copies, under the first copy's."""
-    *_, inner = layers(env)
-    copies = getattr(inner, "envs", None)
-    return _innermost(copies[0]) if copies and hasattr(inner, "num_envs") else inner
+    *_, inner = all_layers(env)
+    return inner
 
 
 def spec_id(env: Any) -> str | None:
@@ -54,11 +68,10 @@ def is_as_registered(env: Any) -> bool:
     registered = gymnasium.registry.get(spec_id(env) or "")
     if registered is None or not isinstance(env, gymnasium.Env):
         return False
-    harmless = {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", *MONITORS}
     *wrappers, inner = layers(env)
     limits = [layer._max_episode_steps for layer in wrappers if type(layer) is TimeLimit]
     return (
-        all(type(layer).__name__ in harmless for layer in wrappers)
+        is_bare(env)
         and min(limits, default=None) == registered.max_episode_steps
         and repr(_without_rendering(inner.spec.kwargs))
         == repr(_without_rendering(registered.kwargs))

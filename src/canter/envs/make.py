@@ -10,11 +10,11 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from canter.core.errors import EnvError, SettingError, brief, nearest, suggestion
+from canter.core.errors import CanterError, EnvError, SettingError, brief, nearest, suggestion, warn
 from canter.core.settings import Absent
 from canter.envs.copies import Copies
 from canter.envs.frame_stack import FrameStack
-from canter.envs.interface import check_interface, old_interface, spec_id
+from canter.envs.interface import check_interface, is_as_registered, old_interface, spec_id
 from canter.envs.slots import Envs
 from canter.envs.vector import GymVector, Sb3Vector
 
@@ -41,6 +41,29 @@ def registered_id(source: Any) -> str | None:
     if isinstance(source, str):
         return find_spec(source).id
     return spec_id(source) if is_instance(source) else None
+
+
+def describing_id(source: Any) -> str | None:
+    """The id, with its version and any module, that makes this environment again."""
+    if isinstance(source, str):
+        return "".join([*source.rpartition(":")[:2], find_spec(source).id])
+    return spec_id(source) if is_as_registered(source) else None
+
+
+def kept_kwargs(kwargs: Mapping[str, Any], made_from: str | None, source: Any) -> dict[str, Any]:
+    """A model's `env_kwargs`, if `source` is the same way of making an environment as before.
+
+    `made_from` is the id that they were for, or None if they were for a function.
+    """
+    if not kwargs or is_instance(source):
+        return {}
+    if registered_id(source) == (made_from and made_from.rpartition(":")[2]):
+        return dict(kwargs)
+    warn(
+        f"The model's env_kwargs {brief(dict(kwargs))} were for {made_from or 'a function'}, and "
+        f"are not used for {brief(source)}."
+    )
+    return {}
 
 
 def make_envs(source: Any, recipe: Recipe) -> Envs:
@@ -144,6 +167,13 @@ def _make_registered(source: str, kwargs: dict[str, Any]) -> Any:
         if not getattr(spec.entry_point, "__module__", "").startswith("gymnasium."):
             raise
         raise EnvError(f"{spec.id} cannot be made: {error}") from None
+    except (AssertionError, LookupError, TypeError, ValueError) as error:
+        theirs = str(spec.entry_point).startswith("gymnasium.")
+        if isinstance(error, CanterError) or not (kwargs and theirs):
+            raise  # from the user's own code, and so with its traceback
+        raise SettingError(
+            f"{spec.id} refuses the env_kwargs {brief(kwargs)}: {error!r}."
+        ) from None
 
 
 def find_spec(source: str) -> Any:

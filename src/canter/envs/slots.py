@@ -9,7 +9,7 @@ import numpy as np
 from canter.core.errors import CanterError, EnvError, NonFiniteError, SettingError, SpaceError
 from canter.core.records import Arrays, Chunk, Episode, Observation, State
 from canter.core.spaces import Layout
-from canter.envs.interface import MONITORS, class_names, name_of
+from canter.envs.interface import MONITORS, all_layers, class_names, name_of
 from canter.envs.masks import MaskReader
 
 VALUE_ERRORS = (SpaceError, NonFiniteError)
@@ -60,6 +60,10 @@ class Envs(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Close what Canter made. What the user made stays open."""
+
+    def identities(self) -> set[int]:
+        """Of the live objects under it, to tell whether two `Envs` share any."""
+        return set(map(id, all_layers(self.env)))
 
     def get_state(self) -> State:
         """What brings the running episodes back. Empty where nothing can."""
@@ -121,13 +125,13 @@ class Envs(abc.ABC):
                 "it from both, or pass use_masking=False to learn without it."
             )
 
-    def _end_episode(self, slot: int, info: Mapping[str, Any]) -> None:
+    def _end_episode(self, slot: int, info: Mapping[str, Any], terminated: bool) -> None:
         reward, length = self._returns[slot], self._lengths[slot]
         self._returns[slot], self._lengths[slot] = 0.0, 0
         self._episodes[slot] += 1
-        if self.monitored:
-            if "episode" not in info:  # such as a lost life: the game goes on
-                return
+        if self.monitored and "episode" not in info and terminated and "lives" in info:
+            return  # a life is lost, and the game goes on
+        if self.monitored and "episode" in info:
             reward, length = float(info["episode"]["r"]), int(info["episode"]["l"])
         success = info.get("is_success")
         success = None if success is None else float(np.mean(success))

@@ -12,7 +12,7 @@ from canter.core.errors import NonFiniteError, SpaceError, brief
 from canter.core.records import Arrays
 from canter.core.spaces import Layout, Leaf
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def all_true(flags: Any) -> bool:
@@ -63,7 +63,7 @@ def _cast(leaf: Leaf, array: np.ndarray) -> np.ndarray:
     if np.can_cast(array.dtype, leaf.dtype):
         return array.astype(leaf.dtype)
     # Networks compute in float32, so rounding to it loses nothing that they could have used.
-    if leaf.dtype == np.float32 and all_true(np.abs(array) <= _FLOAT32_MAX):
+    if leaf.dtype == np.float32 and all_true(np.abs(array) <= FLOAT32_MAX):
         return array.astype(leaf.dtype)
     _refuse_non_finite(leaf, array)
     with np.errstate(all="ignore"):
@@ -90,9 +90,16 @@ def read_reward(value: Any) -> float:
         if array.size != 1:
             raise SpaceError(f"a reward of shape {array.shape}, where one number is needed")
         value = array.item()
-    if not math.isfinite(value):
-        raise NonFiniteError(f"a non-finite reward ({value})")
+    if not -FLOAT32_MAX <= value <= FLOAT32_MAX:
+        how = " in float32" if math.isfinite(value) else ""
+        raise NonFiniteError(f"a non-finite reward ({value}{how})")
     return float(value)
+
+
+def read_flag(value: Any, name: str) -> bool:
+    if type(value) is np.bool_:
+        return bool(value)
+    return read_flags(value, name, (1,) if getattr(value, "shape", ()) == (1,) else ()).item()
 
 
 def read_flags(value: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:

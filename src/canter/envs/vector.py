@@ -10,15 +10,13 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from canter.core.errors import EnvError, SpaceError, warn
 from canter.core.records import Arrays, Chunk
 from canter.envs.interface import (
-    MONITORS,
     check_step_error,
-    class_names,
     layers,
     name_of,
     unpack_reset,
 )
 from canter.envs.slots import VALUE_ERRORS, Envs
-from canter.envs.values import all_true, numeric, read, read_flags, read_reward
+from canter.envs.values import FLOAT32_MAX, all_true, numeric, read, read_flags, read_reward
 
 
 class _Batched(Envs):
@@ -72,7 +70,7 @@ class _Batched(Envs):
             chunk.reward[t] = np.where(valid, reward, 0)
             chunk.terminated[t] = read_flags(terminated, "terminations", shape) & valid
             chunk.truncated[t] = read_flags(truncated, "truncations", shape) & valid
-            if not all_true(finite := np.isfinite(chunk.reward[t])):
+            if not all_true(finite := np.abs(chunk.reward[t]) <= FLOAT32_MAX):
                 slot = int(finite.argmin())
                 read_reward(reward[slot])
         except VALUE_ERRORS as error:
@@ -98,7 +96,9 @@ class GymVector(_Batched):
         self._of_copies = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
         if self._of_copies:
             self._mask_method = all(inner.call("has_wrapper_attr", "action_masks"))
-            self.monitored |= all(inner.call("has_wrapper_attr", "return_queue"))  # a recorder's
+            # Only Gymnasium's recorder and SB3's Monitor have these, also in a subprocess.
+            marks = "return_queue", "get_episode_rewards"
+            self.monitored |= any(all(inner.call("has_wrapper_attr", mark)) for mark in marks)
         else:
             self._mask_method = callable(getattr(inner, "action_masks", None))
         self._infos: dict[str, Any] = {}
@@ -126,7 +126,7 @@ class GymVector(_Batched):
         for slot in ended:
             for column, leaf in zip(chunk.final, self._final(chunk, t, slot)):
                 column[t, slot] = leaf
-            self._end_episode(slot, self.info(slot))
+            self._end_episode(slot, self.info(slot), chunk.terminated[t, slot])
 
         done = chunk.terminated[t] | chunk.truncated[t]
         reset_infos = infos
@@ -167,10 +167,8 @@ class Sb3Vector(_Batched):
 
     def __init__(self, env: Any, *, owned: bool) -> None:
         *_, self._inner = layers(env)
-        copies = getattr(self._inner, "envs", [None])
         super().__init__(env, env.num_envs, env.observation_space, env.action_space)
         self._owned = owned
-        self.monitored |= all(MONITORS & class_names(copy) for copy in copies)
         self._mask_method = hasattr(env, "has_attr") and env.has_attr("action_masks")
         self._infos: Sequence[dict[str, Any]] = [{}] * self.count
 
@@ -202,7 +200,7 @@ class Sb3Vector(_Batched):
                 raise self._locate(slot, EnvError('a time-out with no "terminal_observation"'))
             # A Monitor inside a subprocess shows only by what it reports.
             self.monitored = self.monitored or "episode" in info
-            self._end_episode(slot, info)
+            self._end_episode(slot, info, not cut[slot])
         if masks is not None:
             for slot in range(self.count):
                 infos = self._reset_infos() if done[slot] else self._infos

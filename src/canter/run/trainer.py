@@ -102,7 +102,7 @@ class Trainer:
             while True:
                 command = self.algorithm.next(self.progress)
                 if isinstance(command, Collect):
-                    yield from self._collect(command, watch_steps)
+                    yield from self._collect(watch_steps)
                 elif isinstance(command, Update):
                     self._update(command)
                     yield Event.UPDATED
@@ -112,10 +112,11 @@ class Trainer:
             self.leave_episodes()  # some slots may have stepped and others not
             raise
 
-    def _collect(self, job: Collect, watch_steps: bool) -> Generator[Event, None, None]:
+    def _collect(self, watch_steps: bool) -> Generator[Event, None, None]:
         collector = self.collector
-        assert collector is not None
         yield Event.COLLECTING
+        job = self.algorithm.next(self.progress)  # again: a listener may have changed a setting
+        assert collector is not None and isinstance(job, Collect)
         for _ in collector.fill(job, self.params, self.progress, pause=watch_steps):
             yield Event.STEPPED
         if self.normaliser:
