@@ -67,8 +67,6 @@ class Arguments:
                     f"The preset {name} is tuned for {wanted} environment copies, and this one "
                     f"has {slots}. Pass an id or a function, so that Canter can make them."
                 )
-        if given.get("use_sde") is False:  # the preset's options for gSDE go with it
-            tuned.pop("sde_sample_freq", None)
         return overlay(tuned, given | {"preset": name})
 
     def is_assignable(self, name: str) -> bool:
