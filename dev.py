@@ -25,10 +25,10 @@ PYTHON = BIN / "python"
 PIP_ARGUMENTS = {
     "pip": ["pip>=25.1"],  # the first that reads dependency groups
     "canter": ["--editable", "."],
-    "dev": ["--group", "dev"],
+    "dev": ["--editable", ".[atari]", "--group", "dev"],
     "torch": ["torch==2.13.0"],  # the version that the published comparisons used
     "sb3": ["--group", "sb3"],
-    "benchmark": ["--editable", ".[mujoco]", "--group", "sbx"],
+    "benchmark": ["--editable", ".[atari,mujoco]", "--group", "sbx"],
 }
 
 

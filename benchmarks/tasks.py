@@ -27,3 +27,88 @@ class Cue(gymnasium.Env):
         chose, self.t = self.t == self.delay, self.t + 1
         observation = np.array([0, 0, self.t == self.delay], np.float32)
         return observation, float(chose and action == self.cue), chose, False, {}
+
+
+class BitFlip(gymnasium.Env):
+    """Flip one bit a step until they equal the goal (Andrychowicz et al. 2017). A miss pays -1."""
+
+    def __init__(self, bits=20):
+        self.bits, self.action_space = bits, spaces.Discrete(bits)
+        keys = "observation", "achieved_goal", "desired_goal"
+        self.observation_space = spaces.Dict({key: spaces.MultiBinary(bits) for key in keys})
+
+    def observe(self):
+        state = self.state.copy()
+        return {"observation": state, "achieved_goal": state, "desired_goal": self.goal}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.goal = self.np_random.integers(2, size=(2, self.bits), dtype=np.int8)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.state[action] ^= 1
+        self.t += 1
+        reward = float(self.compute_reward(self.state, self.goal, {}))
+        solved = reward == 0
+        return self.observe(), reward, solved, self.t == self.bits, {"is_success": solved}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -(achieved_goal != desired_goal).any(-1).astype(np.float32)
+
+
+class Chain(gymnasium.Env):
+    """States in a row (Osband et al. 2016). The near end pays 0.001 a step, and the far end 1.
+
+    An episode starts beside the near end and lasts `states + 9` steps. The observation is a
+    thermometer: as many ones as the state's number.
+    """
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, states=40):
+        self.states, self.observation_space = states, spaces.Box(0, 1, (states,), np.float32)
+
+    def observe(self):
+        return (np.arange(self.states) <= self.state).astype(np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.t = 1, 0
+        return self.observe(), {}
+
+    def step(self, action):
+        ends = {(0, 0): 0.001, (self.states - 1, 1): 1.0}
+        reward = ends.get((self.state, action), 0.0)
+        self.state = min(max(self.state + 2 * int(action) - 1, 0), self.states - 1)
+        self.t += 1
+        return self.observe(), reward, False, self.t == self.states + 9, {}
+
+
+class Catch(gymnasium.Env):
+    """A ball falls through a grid of cells, and a paddle one cell wide must be under it.
+
+    A frame is 84x84 pixels. A catch pays 1, and a miss 0.
+    """
+
+    observation_space = spaces.Box(0, 255, (84, 84, 1), np.uint8)
+    action_space = spaces.Discrete(3)
+    cells = 7
+
+    def observe(self):
+        grid = np.zeros((self.cells, self.cells, 1), np.uint8)
+        grid[-1, self.paddle], grid[self.row, self.ball] = 128, 255
+        return grid.repeat(84 // self.cells, 0).repeat(84 // self.cells, 1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.ball, self.paddle = self.np_random.integers(self.cells, size=2)
+        self.row = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.paddle = min(max(self.paddle + int(action) - 1, 0), self.cells - 1)
+        self.row += 1
+        landed = self.row == self.cells - 1
+        return self.observe(), float(landed and self.ball == self.paddle), landed, False, {}

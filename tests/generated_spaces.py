@@ -65,3 +65,5 @@ def nested(parts):
 
 observation_spaces = nested(st.one_of(leaves, leaves, leaves, images))
 action_spaces = nested(leaves)
+discretes = st.builds(spaces.Discrete, st.integers(1, 5), start=st.integers(-4, 4))
+bounded_boxes = nested((float_boxes() | integer_boxes()).filter(lambda box: box.is_bounded()))

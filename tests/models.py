@@ -6,11 +6,26 @@ import canter
 from canter.api.algorithms import ALGORITHMS
 
 # Settings that make an iteration of 16 steps. The contract suite runs over all of these.
-SMALL = {"PPO": {"n_steps": 16, "batch_size": 8, "n_epochs": 2}, "A2C": {"n_steps": 16}}
+ON_POLICY = {"PPO": {"n_steps": 16, "batch_size": 8, "n_epochs": 2}, "A2C": {"n_steps": 16}}
+_REPLAYING = {
+    "train_freq": 16,
+    "gradient_steps": 2,
+    "learning_starts": 0,
+    "batch_size": 8,
+    "buffer_size": 5000,
+    "policy_kwargs": {"net_arch": [16]},
+}
+SMALL = ON_POLICY | dict.fromkeys(("DQN", "SAC", "TD3", "DDPG"), _REPLAYING)
+CONTINUOUS_ONLY = ("TD3", "DDPG")
 assert SMALL.keys() == ALGORITHMS.keys(), "list every algorithm here"
 
 
-def small(env="CartPole-v1", algorithm="PPO", policy="MlpPolicy", **settings):
+def usual_env(algorithm):
+    return "Pendulum-v1" if algorithm in CONTINUOUS_ONLY else "CartPole-v1"
+
+
+def small(env=..., algorithm="PPO", policy="MlpPolicy", **settings):
+    env = usual_env(algorithm) if env is ... else env
     return getattr(canter, algorithm)(policy, env, **{"seed": 0, **SMALL[algorithm], **settings})
 
 
@@ -31,5 +46,5 @@ def first_rollout(model):
     trainer = model._trainer
     trainer.progress.budget = trainer.progress.steps + 1
     trainer.attach(model._envs, replay=True)
-    next(event for event in trainer.run(watch_steps=False) if event.name == "COLLECTED")
+    next(event for event in trainer.run(watch_steps=True) if event.name == "COLLECTED")
     return trainer.collector.chunk

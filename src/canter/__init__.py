@@ -6,17 +6,29 @@ from typing import TYPE_CHECKING, Any
 from canter.core.errors import CanterError, CanterWarning
 
 if TYPE_CHECKING:
-    from canter.api.algorithms import A2C, PPO, load
+    from canter.api.algorithms import A2C, DDPG, DQN, PPO, SAC, TD3, load
     from canter.api.evaluation import evaluate_policy
+    from canter.api.families import HerReplayBuffer
 
 __version__ = "0.1.0"
-__all__ = ["A2C", "PPO", "CanterError", "CanterWarning", "evaluate_policy", "load"]
+__all__ = [
+    "A2C",
+    "DDPG",
+    "DQN",
+    "PPO",
+    "SAC",
+    "TD3",
+    "CanterError",
+    "CanterWarning",
+    "HerReplayBuffer",
+    "evaluate_policy",
+    "load",
+]
 
 # Imported on first use, so that `canter --help` does not wait for JAX.
 _HOMES = {
-    "A2C": "canter.api.algorithms",
-    "PPO": "canter.api.algorithms",
-    "load": "canter.api.algorithms",
+    **dict.fromkeys(("A2C", "DDPG", "DQN", "PPO", "SAC", "TD3", "load"), "canter.api.algorithms"),
+    "HerReplayBuffer": "canter.api.families",
     "evaluate_policy": "canter.api.evaluation",
 }
 

@@ -12,7 +12,7 @@ import canter
 from canter.core.protocols import LearnerState
 from canter.core.records import Progress, Rollout
 from tests.environments import Sampled, box
-from tests.models import first_rollout
+from tests.models import SMALL, first_rollout
 
 pytestmark = pytest.mark.slow
 
@@ -108,15 +108,16 @@ def both_updates(sb3, algorithm, observations, actions, settings, options):
     copy_weights(packing.named(moved), theirs)
 
     epochs = settings.get("n_epochs", 1)
-    batch = Rollout(chunk, np.tile(np.arange(STEPS * SLOTS), (epochs, 1, 1)), epochs)
-    state = LearnerState(moved, ours._trainer.optimiser)
-    outcome = ours._algorithm.update(state, batch, Progress(), None)
+    batch = Rollout(chunk, np.tile(np.arange(STEPS * SLOTS, dtype=np.int32), (epochs, 1, 1)), epochs)
+    state = LearnerState((moved,), ours._trainer.optimiser)
+    outcome = ours._algorithm.update(state, batch, Progress(), chunk.params, None)
     theirs.train()
     after = {name: x.detach().numpy() for name, x in theirs.policy.named_parameters()}
     changes = [
         (sb3_layout(name, change), after[sb3_name(name)] - sb3_layout(name, before))
         for (name, before), change in zip(
-            packing.named(moved).items(), packing.arrays(np.asarray(outcome.state.weights) - moved)
+            packing.named(moved).items(),
+            packing.arrays(np.asarray(outcome.state.weights[0]) - moved),
         )
     ]
     return changes, outcome, theirs.logger.name_to_value
@@ -162,7 +163,7 @@ def test_whole_updates_with_the_default_optimisers(sb3, algorithm, settings, ste
         np.testing.assert_allclose(ours, theirs, atol=1e-2 * np.abs(theirs).max())
 
 
-@pytest.mark.parametrize("algorithm", ["PPO", "A2C"])
+@pytest.mark.parametrize("algorithm", SMALL)
 def test_arguments_have_sb3s_order_and_defaults(sb3, algorithm):
     import inspect
 

@@ -9,16 +9,16 @@ from gymnasium.vector import SyncVectorEnv
 from canter.core.protocols import LearnerState
 from canter.core.records import Observation, Progress, Rollout
 from tests.environments import Counter, InfoMasked, Sampled, box
-from tests.models import first_rollout, same_weights, small, weights
+from tests.models import first_rollout, small, weights
 
 LSTM = {"lstm_hidden_size": 6}
 
 
 def update(model, chunk, indices, start=None):
     start = model._trainer.params.weights if start is None else start
-    state = LearnerState(start, model._trainer.optimiser)
+    state = LearnerState((start,), model._trainer.optimiser)
     rollout = Rollout(chunk, np.asarray(indices, np.int32), 1)
-    return model._algorithm.update(state, rollout, Progress(), None)
+    return model._algorithm.update(state, rollout, Progress(), chunk.params, None)
 
 
 def one_step_errors(model, chunk):
@@ -59,7 +59,7 @@ def test_minibatches_see_the_values_and_probabilities_that_acting_saw(options, s
     model.learning_rate = 0
     chunk = first_rollout(model.learn(32))  # so that it starts in the middle of episodes
     assert not chunk.first[0].all() and not chunk.valid.all()
-    rollout = model._trainer._store.sample(model._algorithm.config.request())
+    rollout = model._trainer.store.sample(model._algorithm.config.request())
     errors = np.zeros(chunk.valid.shape)
     errors[chunk.valid] = one_step_errors(model, chunk)
     rows = [rows[rows >= 0] for rows in rollout.indices]
@@ -78,8 +78,8 @@ def test_filler_steps_and_padding_move_no_weight():
     chunk.reward[filler], chunk.extras[0][filler] = 1000, 2
     mixed = update(model, chunk, [[[*filler, *[-1] * 5]], [[*real, *filler]]])
     assert mixed.gradient_steps == padded.gradient_steps == 1
-    assert np.array_equal(mixed.state.weights, padded.state.weights)
-    assert not np.array_equal(mixed.state.weights, chunk.params.weights)
+    assert np.array_equal(mixed.state.weights[0], padded.state.weights[0])
+    assert not np.array_equal(mixed.state.weights[0], chunk.params.weights)
 
 
 def test_masked_probabilities_are_the_ones_that_are_trained():
@@ -112,8 +112,8 @@ def test_an_update_driven_from_python_equals_the_compiled_one(policy):
         env = Sampled(spaces.Box(0, 255, (7, 7, 3), np.uint8))
         options = {"optimizer_class": "sgd", **(LSTM if "Lstm" in policy else {})}
         model = small(env, policy=policy, learning_rate=0.1, policy_kwargs=options)
-        assert model._algorithm.learner._convolves
-        model._algorithm.learner._convolves = in_parts
+        assert model._algorithm.policy.heavy
+        model._algorithm.policy.heavy = in_parts
         return weights(model.learn(16))
 
     np.testing.assert_allclose(trained(True), trained(False), atol=1e-4)
@@ -137,16 +137,3 @@ def test_statistics_are_frozen_through_a_rollout_and_its_update():
     observations = [(1 + step // 3, step % 3) for step in range(16)]
     assert seen == [[0, 0]] * 16 + [np.mean(observations, 0).tolist()] * 16
     assert model._trainer.metrics()["approx_kl"] < 1e-7
-
-
-def test_a_non_finite_loss_leaves_the_weights_and_the_optimiser():
-    class Huge(Counter):
-        def step(self, action):
-            observation, reward, *rest = super().step(action)
-            return observation, 1e30 if self.steps > 20 else reward, *rest
-
-    model, good = small(Huge), small(Huge).learn(16)
-    with pytest.raises(FloatingPointError, match=r"step 32; its source is the value_loss"):
-        model.learn(64)
-    assert same_weights(model, good)
-    assert all(map(np.array_equal, model._trainer.optimiser, good._trainer.optimiser))

@@ -12,7 +12,7 @@ import canter
 from benchmarks.scores import CUE
 from benchmarks.tasks import Cue
 from tests.environments import Bandit, box
-from tests.models import SMALL, small
+from tests.models import ON_POLICY, small
 
 START, FINAL, PAYING = np.eye(3, dtype=np.float32)
 
@@ -123,7 +123,7 @@ def bandit_score(algorithm, parts, settings):
     return canter.evaluate_policy(model, lambda: Bandit(*parts), 100, seed=0)[0]
 
 
-@pytest.mark.parametrize("algorithm", SMALL)
+@pytest.mark.parametrize("algorithm", ON_POLICY)
 @pytest.mark.parametrize(
     "task", [pytest.param(t, marks=[pytest.mark.slow] * (t != "discrete")) for t in BANDITS]
 )

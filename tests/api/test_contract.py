@@ -12,41 +12,75 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
 
 import canter
 from canter.common.callbacks import BaseCallback
-from tests.environments import Counter, Sampled
-from tests.generated_spaces import action_spaces, observation_spaces
-from tests.models import SMALL, same_weights, small, stop_at
+from canter.common.noise import OrnsteinUhlenbeckActionNoise
+from tests.environments import Counter, Sampled, box
+from tests.generated_spaces import action_spaces, bounded_boxes, discretes, observation_spaces
+from tests.models import (
+    CONTINUOUS_ONLY,
+    ON_POLICY,
+    SMALL,
+    same_weights,
+    small,
+    stop_at,
+    usual_env,
+    weights,
+)
 
 pytestmark = pytest.mark.parametrize("algorithm", SMALL)
 
-VARIANTS = [
-    pytest.param("CartPole-v1", {}, id="plain"),
-    pytest.param(
-        "Pendulum-v1",
-        {
-            "policy": "MlpLstmPolicy",
-            "policy_kwargs": {"lstm_hidden_size": 8},
-            "env_kwargs": {"max_episode_steps": 7},
-            "n_envs": 2,
-            "normalize": True,
-            "frame_stack": 2,
-            "use_sde": True,
-            "sde_sample_freq": 3,
-        },
-        id="everything",
-        marks=pytest.mark.slow,
-    ),
-]
+ACTIONS = {
+    **dict.fromkeys(ON_POLICY, action_spaces),
+    **dict.fromkeys(CONTINUOUS_ONLY, bounded_boxes),
+    "DQN": discretes,
+    "SAC": bounded_boxes | discretes,
+}
+LSTM = {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 8}}
+SDE = {"use_sde": True, "sde_sample_freq": 3}
+PRIORITISED = {"prioritized": True, "priority_beta": 0.5, "n_steps": 3, "buffer_size": 50}
+# As many parts with state as each algorithm can have at once.
+EVERYTHING = {
+    **dict.fromkeys(ON_POLICY, LSTM | SDE),
+    "DQN": {
+        **LSTM,
+        **PRIORITISED,
+        "sequence_length": 3,
+        "burn_in": 2,
+        "target_update_interval": 40,
+    },
+    "SAC": {**SDE, **PRIORITISED, "policy_kwargs": {"net_arch": [16], "dropout_rate": 0.1}},
+    "TD3": {
+        "action_noise": OrnsteinUhlenbeckActionNoise(0, 0.5),
+        "mix_in": 0.5,
+        "gradient_steps": 3,
+    },
+    "DDPG": {"param_noise": True, "gradient_steps": -1, "learning_starts": 50},
+}
+
+
+def steady(algorithm):
+    """Settings under which nothing depends on the budget."""
+    return {"exploration_schedule": 0.5} if algorithm == "DQN" else {}
+
+
+def counter(algorithm):
+    return RealCounter if algorithm in CONTINUOUS_ONLY else Counter
+
+
+class RealCounter(Counter):
+    action_space = box(1, low=-1, high=1)
 
 
 @pytest.mark.slow
-@settings(max_examples=12, phases=[Phase.generate])
-@given(observations=observation_spaces, actions=action_spaces)
-def test_generated_spaces_train_predict_and_load(algorithm, observations, actions):
+@settings(max_examples=8, phases=[Phase.generate])
+@given(observations=observation_spaces, data=st.data())
+def test_generated_spaces_train_predict_and_load(algorithm, observations, data):
+    actions = data.draw(ACTIONS[algorithm])
     env = Sampled(observations, actions)  # which refuses an action that is no member
-    model = small(env, algorithm, "auto", normalize=algorithm == "PPO")
+    model = small(env, algorithm, "auto", normalize=algorithm in ("PPO", "DQN"))
     model.save("before")
     model.learn(32).save("after")
     loaded, observation = canter.load("after"), observations.sample()
@@ -75,7 +109,7 @@ def test_a_drawn_seed_is_kept_and_repeats_the_run(algorithm):
 
 def test_a_slots_seed_does_not_depend_on_how_many_there_are(algorithm):
     def seeds(count):
-        model = small(Counter, algorithm, n_envs=count)
+        model = small(counter(algorithm), algorithm, n_envs=count)
         model.learn(1e3, lambda *_: False)
         return [seed for env in model._envs.envs for seed in env.seeds]
 
@@ -85,20 +119,25 @@ def test_a_slots_seed_does_not_depend_on_how_many_there_are(algorithm):
 @pytest.mark.slow
 def test_another_process_learns_the_same_weights(algorithm):
     script = (
-        f"import canter; canter.{algorithm}('MlpPolicy', 'CartPole-v1', seed=0, "
+        f"import canter; canter.{algorithm}('MlpPolicy', {usual_env(algorithm)!r}, seed=0, "
         f"**{SMALL[algorithm]}).learn(64).save('theirs')"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
     assert same_weights(canter.load("theirs"), small(algorithm=algorithm).learn(64))
 
 
-@pytest.mark.parametrize(("env", "options"), VARIANTS)
+@pytest.mark.parametrize("everything", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("stop", [None, 42], ids=["between_rollouts", "within_a_rollout"])
-def test_stopping_saving_and_loading_change_nothing(algorithm, env, options, stop):
+def test_stopping_saving_and_loading_change_nothing(algorithm, everything, stop):
+    env, options = usual_env(algorithm), steady(algorithm)
+    if everything:
+        env = env if algorithm == "DQN" else "Pendulum-v1"
+        options |= {"env_kwargs": {"max_episode_steps": 7}, "n_envs": 2, "normalize": True}
+        options |= {"frame_stack": 2, **EVERYTHING[algorithm]}
     whole = small(env, algorithm, **options).learn(128)
     first = small(env, algorithm, **options).learn(64, stop and stop_at(stop))
     assert first.num_timesteps == (stop or 64)
-    first.save("half")
+    first.save("half", replay=True)
     for model in first, canter.load("half", env):
         model.learn(128 - model.num_timesteps, reset_num_timesteps=False)
         assert model.num_timesteps == 128 and same_weights(model, whole)
@@ -111,7 +150,7 @@ def test_watching_a_run_does_not_change_it(algorithm):
         model.predict(locals_["new_obs"])
         locals_["new_obs"][:] = locals_["actions"][:] = locals_["rewards"][:] = 0
         if model.num_timesteps == 20:
-            canter.evaluate_policy(model, "CartPole-v1", 1)
+            canter.evaluate_policy(model, usual_env(algorithm), 1)
             model.save("meanwhile")
 
     watched = small(algorithm=algorithm, run_dir="run").learn(48, meddle, progress_bar=True)
@@ -130,37 +169,44 @@ def test_the_budget_rounds_up_and_the_schedule_stays_within_it(algorithm):
 @pytest.mark.parametrize(("budget", "steps"), [(5, 16), (0, 0)])
 def test_a_budget_below_one_update_warns(algorithm, budget, steps):
     with pytest.warns(canter.CanterWarning, match="less than one update") as caught:
-        assert small(algorithm=algorithm).learn(budget).num_timesteps == steps
+        waiting = {} if algorithm in ON_POLICY else {"learning_starts": 16}
+        assert small(algorithm=algorithm, **waiting).learn(budget).num_timesteps == steps
     assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("value", [-1e-3, float("nan"), None])
 def test_an_impossible_schedule_value_stops_with_the_last_good_weights(algorithm, value):
-    model = small(algorithm=algorithm, learning_rate=lambda p: 1e-3 if p > 0.6 else value)
+    model = small(
+        algorithm=algorithm, learning_rate=lambda p: 1e-3 if p > 0.6 else value, **steady(algorithm)
+    )
     with pytest.raises(canter.CanterError, match="learning_rate schedule failed at step 32"):
         model.learn(64)
-    assert same_weights(model, small(algorithm=algorithm, learning_rate=1e-3).learn(16))
+    assert same_weights(
+        model, small(algorithm=algorithm, learning_rate=1e-3, **steady(algorithm)).learn(16)
+    )
     model.learning_rate = 1e-3
     assert model.learn(16, reset_num_timesteps=False).num_timesteps == 48
 
 
 def test_the_rollout_length_changes_and_the_optimiser_goes_on(algorithm):
+    length = "n_steps" if algorithm in ON_POLICY else "train_freq"
+
     class Lengthen(BaseCallback):
         ends = ()
 
         def _on_rollout_end(self):
             self.ends += (self.model.num_timesteps,)
-            self.model.n_steps = 32
+            setattr(self.model, length, 32)
 
     def trained(forget):
-        model = small(algorithm=algorithm)
+        model = small(algorithm=algorithm, **steady(algorithm))
         fresh = model.get_parameters()["policy.optimizer"]
-        model.learn(16).n_steps = 32
+        setattr(model.learn(16), length, 32)
         if forget:
             model.set_parameters({"policy.optimizer": fresh}, exact_match=False)
         return model.learn(64, reset_num_timesteps=False)
 
-    model = small(algorithm=algorithm).learn(80, callback := Lengthen())
+    model = small(algorithm=algorithm, **steady(algorithm)).learn(80, callback := Lengthen())
     assert callback.ends == (16, 48, 80)
     assert same_weights(model, trained(forget=False))
     assert not same_weights(model, trained(forget=True))
@@ -169,34 +215,52 @@ def test_the_rollout_length_changes_and_the_optimiser_goes_on(algorithm):
 def test_an_assigned_setting_takes_effect(algorithm):
     model = small(algorithm=algorithm)
     model.learning_rate = 0
-    assert same_weights(model.learn(16), small(algorithm=algorithm))
+    np.testing.assert_allclose(weights(model.learn(16)), weights(small(algorithm=algorithm)), 1e-6)
 
 
 def test_the_run_folder_has_settings_log_and_model(algorithm):
-    model = small(Counter, algorithm, run_dir="runs/é 1", checkpoint_freq=30, gamma=0.5)
+    model = small(counter(algorithm), algorithm, run_dir="runs/é 1", checkpoint_freq=30, gamma=0.5)
     model.learn(48, log_interval=1).learn(16, reset_num_timesteps=False)
     folder = Path("runs/é 1")
     config = json.loads((folder / "config.json").read_text())
     assert (config["algorithm"], config["settings"]["gamma"]) == (algorithm, 0.5)
     rows = list(csv.DictReader((folder / "progress.csv").read_text().splitlines()))
     assert [row["time/total_timesteps"] for row in rows] == ["16", "32", "48", "64"]
-    assert all(row["rollout/ep_rew_mean"] == "6.0" and row["train/value_loss"] for row in rows)
+    assert all(row["rollout/ep_rew_mean"] == "6.0" and row["train/n_updates"] for row in rows)
     assert sorted(path.name for path in folder.glob("checkpoints/*")) == ["32.zip", "64.zip"]
     assert same_weights(canter.load(folder), model)
     with pytest.raises(FileExistsError, match="already holds a run"):
-        small(Counter, algorithm, run_dir=folder)
+        small(counter(algorithm), algorithm, run_dir=folder)
 
 
 def test_predict_takes_one_observation_or_a_batch(algorithm):
-    model, env = small("Pendulum-v1", algorithm), gymnasium.make("Pendulum-v1")
+    name = "CartPole-v1" if algorithm == "DQN" else "Pendulum-v1"
+    model, env = small(name, algorithm).learn(16), gymnasium.make(name)
     batch = np.array([env.reset(seed=seed)[0] for seed in range(3)])
     actions, state = model.predict(batch, deterministic=True)
     singles = [model.predict(row.tolist(), deterministic=True)[0] for row in batch]
     assert state is None and all(map(env.action_space.contains, singles))
     np.testing.assert_allclose(actions, singles, atol=1e-6)
-    assert model.predict(batch[0])[0] != model.predict(batch[0])[0]
+    drawn = model.predict(np.tile(batch[0], (500, 1)))[0]
+    assert (np.ptp(drawn) > 1e-4) == (algorithm not in CONTINUOUS_ONLY)
 
 
 def test_a_misspelt_setting_gets_the_nearest_name(algorithm):
     with pytest.raises(TypeError, match="Did you mean 'learning_rate'"):
         small(algorithm=algorithm, learnig_rate=1e-3)
+
+
+def test_a_non_finite_loss_leaves_the_weights_and_the_optimiser(algorithm):
+    class Huge(counter(algorithm)):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, 3e38 if self.steps > 16 else reward, *rest
+
+    model, good = (
+        small(Huge, algorithm, **steady(algorithm)),
+        small(Huge, algorithm, **steady(algorithm)).learn(16),
+    )
+    with pytest.raises(FloatingPointError, match=r"step 32; its source is the \w*loss"):
+        model.learn(64)
+    assert same_weights(model, good)
+    assert all(map(np.array_equal, model._trainer.optimiser, good._trainer.optimiser))

@@ -185,4 +185,5 @@ def test_a_preset_that_cannot_apply_says_so(env, message):
 
 @pytest.mark.parametrize(("name", "env"), [(a, env) for a in ALGORITHMS for env in presets(a)])
 def test_every_preset_builds(name, env):
-    assert ALGORITHMS[name]("auto", env, preset=env).preset == env
+    source = "PongNoFrameskip-v4" if env == "atari" else env
+    assert ALGORITHMS[name]("auto", source, preset=env).preset == env

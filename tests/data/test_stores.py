@@ -18,7 +18,7 @@ def blank_chunk(steps, slots):
 def test_each_epoch_meets_each_row_once_in_unbroken_sequences(steps, slots, size, length):
     store, rows = RolloutStore(0), steps * slots
     store.add(blank_chunk(steps, slots))
-    indices = store.sample(Update(3, size, length)).indices
+    indices = store.sample(Update(size, epochs=3, sequence_length=length)).indices
     assert indices[0].size <= size
     for epoch in np.split(indices, 3):
         assert sorted(epoch[epoch >= 0]) == list(range(rows))
@@ -30,7 +30,7 @@ def test_each_epoch_meets_each_row_once_in_unbroken_sequences(steps, slots, size
 def test_epochs_are_dealt_differently(length):
     store = RolloutStore(0)
     store.add(blank_chunk(32, 2))
-    minibatches = store.sample(Update(4, 8, length)).indices
+    minibatches = store.sample(Update(8, epochs=4, sequence_length=length)).indices
     assert len({frozenset(rows.flat) for rows in minibatches}) > 8
 
 

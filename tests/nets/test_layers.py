@@ -56,7 +56,7 @@ def test_a_sequence_has_the_value_and_gradient_of_single_steps(init):
 def descend(kind, kwargs, dense, gradients):
     packing = Packing(dense)
     optimiser, weights = Optimiser(kind, kwargs, packing), packing.initial
-    state = optimiser.initial_state(weights)
+    state = optimiser.initial_state()
     for step, gradient in enumerate(gradients):
         weights, state = jax.jit(optimiser.step)(weights, state, gradient, 0.1 / (1 + step))
     return weights

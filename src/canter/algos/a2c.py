@@ -6,8 +6,9 @@ from typing import Any
 
 from jax import Array
 
-from canter.algos import on_policy
-from canter.algos.policy_gradient import Hyper, Judgement, Targets
+from canter.algos import fields, on_policy
+from canter.algos.bundle import Hyper
+from canter.algos.policy_gradient import Judgement, Targets
 from canter.core.errors import SettingError
 from canter.core.records import Update
 from canter.core.schedules import Schedule
@@ -18,7 +19,7 @@ _EPS = 1e-5
 
 @dataclass(frozen=True)
 class A2CConfig(on_policy.OnPolicyConfig):
-    learning_rate: Schedule = on_policy.learning_rate(7e-4)
+    learning_rate: Schedule = fields.learning_rate(7e-4)
     n_steps: int = on_policy.n_steps(5)
     gae_lambda: float = on_policy.gae_lambda(1.0)
     normalize_advantage: bool = on_policy.normalize_advantage(False)

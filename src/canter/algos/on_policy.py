@@ -1,26 +1,23 @@
 """What PPO and A2C share: most settings, and the plan "collect a rollout, then learn from it"."""
 
 import abc
-import math
 from dataclasses import dataclass
 from typing import Any
 
+from canter.algos import fields
 from canter.algos.policy_gradient import Loss, PolicyGradient
 from canter.core import seeds
 from canter.core.errors import SettingError
 from canter.core.protocols import LearnerState, Outcome
-from canter.core.records import Arrays, Collect, Done, Progress, Rollout, Update
+from canter.core.records import Arrays, Collect, Done, Params, Progress, Rollout, Update
 from canter.core.schedules import Schedule, schedule, value_at
-from canter.core.settings import Settings, flag, nested, one_of, optional, real, setting, whole
+from canter.core.settings import flag, real, setting, whole
 from canter.core.spaces import Layout
+from canter.data.ring import Shape
 from canter.data.rollouts import RolloutStore
 from canter.nets.actor_critic import ActorCriticPolicy
 from canter.nets.optimisers import Optimiser
-from canter.nets.options import POLICIES, PolicyOptions
-
-
-def learning_rate(default: float) -> Any:
-    return setting(default, schedule(real(0)), "The optimiser's step size: a number or a schedule.")
+from canter.nets.options import ActorCriticOptions
 
 
 def n_steps(default: int) -> Any:
@@ -35,51 +32,31 @@ def normalize_advantage(default: bool) -> Any:
     return setting(default, flag, "Standardise the advantages in each minibatch.")
 
 
-def _norm_limit(name: str, value: Any) -> float | None:
-    return None if value is None or value == math.inf else real(0, above=True)(name, value)
-
-
-def _sample_freq(name: str, value: Any) -> int:
-    return whole(-1)(name, value) or -1
-
-
 @dataclass(frozen=True)
-class OnPolicyConfig(Settings, abc.ABC):
-    policy: str = setting("auto", one_of(*POLICIES), "The kind of network.", fixed=True)
-    learning_rate: Schedule = learning_rate(3e-4)
+class OnPolicyConfig(fields.Config, abc.ABC):
     n_steps: int = n_steps(2048)
-    gamma: float = setting(0.99, real(0, 1), "The discount.")
     gae_lambda: float = gae_lambda(0.95)
     normalize_advantage: bool = normalize_advantage(True)
     ent_coef: Schedule = setting(
         0.0, schedule(real(0)), "Weight of the entropy bonus: a number or a schedule."
     )
     vf_coef: float = setting(0.5, real(0), "Weight of the value loss.")
-    max_grad_norm: float | None = setting(
-        0.5, _norm_limit, "Longer gradients are scaled down to this norm; None for no limit."
-    )
-    use_sde: bool = setting(False, flag, "Explore with gSDE, not step-wise noise.", fixed=True)
-    sde_sample_freq: int = setting(
-        -1, _sample_freq, "Steps between draws of gSDE's noise; -1 for once a rollout."
-    )
-    use_masking: bool | None = setting(
-        None,
-        optional(flag),
-        "Obey action masks. By default, whenever the environment offers them.",
-        fixed=True,
-    )
-    policy_kwargs: PolicyOptions = setting(
-        None, nested(PolicyOptions), "The network and the optimiser.", fixed=True
-    )
+    max_grad_norm: float | None = fields.max_grad_norm(0.5)
+    use_sde: bool = fields.use_sde()
+    sde_sample_freq: int = fields.sde_sample_freq()
+    use_masking: bool | None = fields.use_masking()
+    policy_kwargs: ActorCriticOptions = fields.policy_kwargs(ActorCriticOptions)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.sde_sample_freq > 0 and not self.use_sde:
-            raise SettingError("sde_sample_freq needs use_sde=True. Remove it otherwise.")
+        if not self.use_sde:
+            self.refuse(["sde_sample_freq"], "use_sde=True")
 
-    @property
-    def recurrent(self) -> bool:
-        return "Lstm" in self.policy
+    def shortfall(self, budget: int, progress: Progress, slots: int) -> str | None:
+        if budget >= (rollout := self.n_steps * slots):
+            return None
+        outcome = f"it is rounded up to {rollout:,}" if budget else "nothing is learnt"
+        return f"(n_steps * n_envs = {rollout:,}), so {outcome}. Raise the budget, or lower n_steps"
 
     def check_slots(self, slots: int) -> None:
         if self.normalize_advantage and self.n_steps * slots < 2:
@@ -128,7 +105,7 @@ class OnPolicy:
         self.config = config
         options = config.policy_kwargs
         generator = seeds.generator(seed, seeds.Stream.WEIGHTS)
-        self.policy = ActorCriticPolicy(
+        self.policy = self.behaviour = ActorCriticPolicy(
             config.policy,
             observations,
             actions,
@@ -143,26 +120,35 @@ class OnPolicy:
             defaults = {"eps": 1e-5} if kind == "adam" else {}
         kwargs = defaults | options.optimizer_kwargs
         self._optimiser = Optimiser(kind, kwargs, self.policy.packing)
+        self.packings = [("", self.policy.packing)]
         self.learner = PolicyGradient(self.policy, self._optimiser, loss)
 
-    def make_store(self, seed: int) -> RolloutStore:
+    def make_store(self, seed: int, shape: Shape) -> RolloutStore:
         return RolloutStore(seed)
 
-    def initial_weights(self) -> Any:
-        return self.policy.packing.initial
+    def epsilon(self, progress: Progress) -> float:
+        return 0.0
+
+    def initial_weights(self) -> Arrays:
+        return (self.policy.packing.initial,)
 
     def initial_optimiser(self) -> Arrays:
-        return self._optimiser.initial_state(self.initial_weights())
+        return self._optimiser.initial_state()
 
     def next(self, progress: Progress) -> Collect | Update | Done:
-        if progress.iterations < progress.chunks:
+        if progress.due:
             return self.config.request()
         if progress.steps >= progress.budget:
             return Done()
         return Collect(self.config.n_steps, self.config.sde_sample_freq)
 
     def update(
-        self, state: LearnerState, batch: Rollout, progress: Progress, reward_scale: float | None
+        self,
+        state: LearnerState,
+        batch: Rollout,
+        progress: Progress,
+        params: Params,
+        reward_scale: float | None,
     ) -> Outcome:
         numbers = self.config.hyperparameters(progress) | {"reward_scale": reward_scale}
         hyper = {name: value for name, value in numbers.items() if value is not None}

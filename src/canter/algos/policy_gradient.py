@@ -1,11 +1,11 @@
 """The learner of PPO and A2C: advantages from one rollout, then gradient steps on a given loss.
 
-A whole update is one compiled call. A network with convolutions is the exception: on a CPU they
-run several times slower inside a compiled loop, so Python drives the same functions instead.
+A whole update is one compiled call. A network with convolutions is the exception: there Python
+drives the same functions.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,17 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from canter.algos.bundle import Bundled, Hyper, narrowed
 from canter.core.protocols import LearnerState, Outcome
-from canter.core.records import Arrays, Chunk, Observation, Params, Rollout
+from canter.core.records import Arrays, Chunk, Params, Rollout
 from canter.nets.actor_critic import ActorCriticPolicy, Pair
 from canter.nets.inputs import CLIP
-from canter.nets.lowering import operations
+from canter.nets.lstm import starting_from
 from canter.nets.optimisers import Optimiser, clip_by_norm
 from canter.ops.averages import explained_variance, mean, standardise
 from canter.ops.returns import bootstrap_values, generalised_advantages
-
-Hyper = Mapping[str, Any]
-"""Numbers that may change without a new compilation. A name that is absent is switched off."""
 
 _BLOCK = 256  # images encoded at once, which bounds the memory of their activations
 
@@ -71,34 +69,17 @@ class _Descent(NamedTuple):
 class PolicyGradient:
     def __init__(self, policy: ActorCriticPolicy, optimiser: Optimiser, loss: Loss) -> None:
         self._policy, self._optimiser, self._loss = policy, optimiser, loss
-        self._whole = jax.jit(self._update_whole, static_argnums=0)
+        self._whole = Bundled(self._update_whole)
         self._encode = jax.jit(policy.encode)
-        self._parts = [
-            jax.jit(_with_hyper(part), static_argnums=0)
-            for part in (self._prepare, self._step, self._finish)
-        ]
-
-    @functools.cached_property
-    def _convolves(self) -> bool:
-        policy, inputs = self._policy, self._policy.inputs
-        leaves = [x.astype(dtype) for x, dtype in zip(inputs.layout.zeros(1), inputs.dtypes)]
-        traced = jax.make_jaxpr(policy.encode)(Params(policy.packing.initial), leaves)
-        return "conv_general_dilated" in operations(traced)
+        self._parts = [jax.jit(part) for part in (self._prepare, self._step, self._finish)]
 
     def update(self, state: LearnerState, rollout: Rollout, hyper: dict[str, float]) -> Outcome:
-        chunk, dtypes = rollout.chunk, self._policy.input_dtypes
-        leaves, final = (
-            tuple([x.astype(dtype, copy=False) for x, dtype in zip(arrays, dtypes)])
-            for arrays in (chunk.observation.leaves, chunk.final)
-        )
-        observation = Observation(leaves, chunk.observation.mask)
-        chunk = chunk._replace(observation=observation, final=final, action=())
+        chunk = rollout.chunk._replace(action=())
         indices, count = _without_empty(rollout.indices, chunk.valid)
         if count == 0:
             return Outcome(state, None, 0, 0, dict)
-        run = self._update_in_parts if self._convolves else self._whole
-        values = np.array([count, *hyper.values()], np.float32)
-        state, summary, terms = run(("count", *hyper), values, state, chunk, indices)
+        run = self._update_in_parts if self._policy.heavy else self._whole
+        state, summary, terms = run({"count": count, **hyper}, state, (chunk, indices))
         finite, seen, stopped, explained, std = np.asarray(summary).tolist()
         seen = int(seen)
 
@@ -113,10 +94,8 @@ class PolicyGradient:
     def _term_names(self, hyper: Hyper) -> list[str]:
         return _term_names(self._loss, tuple(name for name in hyper if name != "count"))
 
-    def _update_whole(
-        self, names: tuple[str, ...], values: Array, state: LearnerState, chunk: Chunk, indices: Any
-    ) -> tuple:
-        hyper = dict(zip(names, values))
+    def _update_whole(self, hyper: Hyper, state: LearnerState, data: tuple[Chunk, Array]) -> tuple:
+        chunk, indices = data
         features = self._policy.encode(chunk.params, _merge_axes(chunk.observation.leaves))
         final = self._policy.encode(chunk.params, _merge_axes(chunk.final))
         rows, descent = self._prepare(hyper, state, chunk, features, final, indices)
@@ -129,10 +108,9 @@ class PolicyGradient:
             )
         return self._finish(hyper, state, rows, descent)
 
-    def _update_in_parts(
-        self, names: tuple[str, ...], values: Any, state: LearnerState, chunk: Chunk, indices: Any
-    ) -> tuple:
-        prepare, step, finish = (functools.partial(part, names, values) for part in self._parts)
+    def _update_in_parts(self, hyper: Hyper, state: LearnerState, data: tuple[Chunk, Any]) -> tuple:
+        chunk, indices = jax.tree.map(narrowed, data)
+        prepare, step, finish = (functools.partial(part, hyper) for part in self._parts)
         leaves = _merge_axes(chunk.observation.leaves)
         features = self._encode_rows(chunk.params, leaves, np.arange(len(leaves[0])))
         cut = np.flatnonzero(chunk.truncated)
@@ -142,7 +120,7 @@ class PolicyGradient:
             final[0][cut], final[1][cut] = found
         rows, descent = prepare(state, chunk._replace(final=()), features, final, indices)
         params = chunk.params._replace(weights=None)
-        while int(descent.seen) < values[0] and not descent.stopped:
+        while int(descent.seen) < hyper["count"] and not descent.stopped:
             descent = step(params, rows, indices, descent)
         return finish(state, rows, descent)
 
@@ -163,13 +141,11 @@ class PolicyGradient:
     ) -> tuple[_Rows, _Descent]:
         """Values, log-probabilities and advantages under the weights that acted."""
         network = self._policy.packing.module(chunk.params.weights)
-        steps, slots = chunk.reward.shape
+        slots = chunk.reward.shape[1]
         features, final = _split_axes((features, final), slots)
-        restart = jnp.asarray(chunk.first).at[0].set(True)
+        given, restart = starting_from(chunk.state, chunk.first)
         before: Arrays = ()
         if network.memory:
-            kept = ~chunk.first[0][:, None, None]
-            given = tuple(jnp.zeros((steps + 1, *x.shape)).at[0].set(x * kept) for x in chunk.state)
             features, after = network.memory(features, given, restart)
             final, _ = network.memory(final, tuple(x[:-1] for x in after))
             before = tuple(
@@ -222,15 +198,14 @@ class PolicyGradient:
         chosen = indices[descent.seen].ravel()
         batch = jax.tree.map(lambda x: jnp.take(x, chosen, axis=0, mode="clip"), rows)
         batch = batch._replace(valid=batch.valid * (chosen >= 0))
-        weights, moments = descent.learner
+        (weights,), moments = descent.learner
         gradient, terms = jax.grad(self.objective, has_aux=True)(
             weights, params, batch, indices.shape[1], hyper
         )
         if "max_grad_norm" in hyper:
             gradient = clip_by_norm(gradient, hyper["max_grad_norm"])
-        learner = LearnerState(
-            *self._optimiser.step(weights, moments, gradient, hyper["learning_rate"])
-        )
+        weights, moments = self._optimiser.step(weights, moments, gradient, hyper["learning_rate"])
+        learner = LearnerState((weights,), moments)
         stopped = descent.stopped
         if "target_kl" in hyper:
             stopped = terms[self._term_names(hyper).index("approx_kl")] > 1.5 * hyper["target_kl"]
@@ -241,9 +216,9 @@ class PolicyGradient:
 
     def _finish(self, hyper: Hyper, before: LearnerState, rows: _Rows, descent: _Descent) -> tuple:
         """Keep the update only if all of it is finite."""
-        checked = (descent.terms, descent.learner.weights, *descent.learner.optimiser)
+        checked = (descent.terms, *descent.learner.weights, *descent.learner.optimiser)
         finite = jnp.stack([jnp.isfinite(x).all() for x in checked]).all()
-        head = self._policy.packing.module(descent.learner.weights).action
+        head = self._policy.packing.module(descent.learner.weights[0]).action
         summary = [
             finite,
             descent.seen,
@@ -253,10 +228,6 @@ class PolicyGradient:
         ]
         state = _choose(finite, descent.learner, before)
         return state, jnp.stack([jnp.float32(x) for x in summary]), descent.terms
-
-
-def _with_hyper(part: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda names, values, *rest: part(dict(zip(names, values)), *rest)
 
 
 @functools.cache

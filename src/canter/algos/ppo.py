@@ -7,19 +7,22 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from canter.algos import fields
+from canter.algos.bundle import Hyper
 from canter.algos.on_policy import OnPolicy, OnPolicyConfig
-from canter.algos.policy_gradient import Hyper, Judgement, Targets
+from canter.algos.policy_gradient import Judgement, Targets
 from canter.core.errors import SettingError
 from canter.core.records import Progress, Update
 from canter.core.schedules import Schedule, schedule, value_at
 from canter.core.settings import optional, real, setting, whole
+from canter.nets.options import RECURRENT
 
 _POSITIVE = real(0, above=True)
 
 
 @dataclass(frozen=True)
 class PPOConfig(OnPolicyConfig):
-    batch_size: int = setting(64, whole(1), "Steps in a minibatch.")
+    batch_size: int = fields.batch_size(64)
     n_epochs: int = setting(10, whole(1), "Passes over each rollout.")
     clip_range: Schedule = setting(
         0.2, schedule(_POSITIVE), "How far the probability ratio may move: a number or a schedule."
@@ -44,10 +47,10 @@ class PPOConfig(OnPolicyConfig):
                 "batch_size must be at least 2, since one advantage cannot be standardised. "
                 "Raise it, or set normalize_advantage=False."
             )
+        if not self.recurrent:
+            self.refuse(["sequence_length"], RECURRENT)
         if self.sequence_length is None:
             return
-        if not self.recurrent:
-            raise SettingError("sequence_length needs a recurrent policy, such as 'MlpLstmPolicy'.")
         if self.batch_size % self.sequence_length or self.sequence_length > self.n_steps:
             raise SettingError(
                 f"sequence_length={self.sequence_length} must divide batch_size={self.batch_size} "
@@ -64,7 +67,7 @@ class PPOConfig(OnPolicyConfig):
 
     def request(self) -> Update:
         length = (self.sequence_length or self.batch_size) if self.recurrent else None
-        return Update(self.n_epochs, self.batch_size, length)
+        return Update(self.batch_size, epochs=self.n_epochs, sequence_length=length)
 
     def default_optimiser(self) -> tuple[str, dict[str, Any]]:
         return "adam", {"eps": 1e-5}

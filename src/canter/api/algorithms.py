@@ -2,14 +2,16 @@
 
 from typing import Any
 
-from canter.algos import a2c, ppo
+from canter.algos import a2c, dqn, ppo, sac, td3
 from canter.api.arguments import Arguments
-from canter.api.model import Model
+from canter.api.families import OffPolicyModel, OnPolicyModel, StochasticModel
+from canter.api.model import ALGORITHMS, Model
 from canter.api.saving import SavedModel
-from canter.core.errors import FormatError
 
-ALGORITHMS: dict[str, type[Model]] = {}
-
+_SB3_HEAD = (
+    "learning_rate buffer_size learning_starts batch_size tau gamma train_freq gradient_steps"
+)
+_SB3_REPLAY = "replay_buffer_class replay_buffer_kwargs optimize_memory_usage n_steps"
 _SB3_TAIL = "stats_window_size tensorboard_log policy_kwargs verbose seed device"
 
 
@@ -21,7 +23,7 @@ def _public(cls: type[Model]) -> Any:
 
 
 @_public
-class PPO(Model):
+class PPO(OnPolicyModel):
     """Proximal policy optimisation, with optional action masks, LSTM and gSDE."""
 
     _arguments = Arguments(
@@ -36,7 +38,7 @@ class PPO(Model):
 
 
 @_public
-class A2C(Model):
+class A2C(OnPolicyModel):
     """Advantage actor-critic, with optional action masks, LSTM and gSDE."""
 
     _arguments = Arguments(
@@ -50,12 +52,66 @@ class A2C(Model):
     _log_interval = 100
 
 
+@_public
+class DQN(OffPolicyModel):
+    """Deep Q-learning, with optional double, dueling, n-step, prioritised and quantile learning,
+    action masks and an LSTM."""
+
+    _arguments = Arguments(
+        "DQN",
+        dqn.DQNConfig,
+        f"{_SB3_HEAD} {_SB3_REPLAY} target_update_interval exploration_fraction "
+        f"exploration_initial_eps exploration_final_eps max_grad_norm {_SB3_TAIL}",
+    )
+    _assemble = staticmethod(dqn.assemble)
+
+    @property
+    def exploration_rate(self) -> float:
+        """The present share of random actions, which `predict` uses unless deterministic."""
+        return self._algorithm.epsilon(self._trainer.progress)
+
+    def _gauges(self) -> dict[str, float]:
+        return {"rollout/exploration_rate": self.exploration_rate}
+
+
+@_public
+class SAC(OffPolicyModel, StochasticModel):
+    """Soft actor-critic for Box or Discrete actions, with options that give DroQ and TQC."""
+
+    _arguments = Arguments(
+        "SAC",
+        sac.SACConfig,
+        f"{_SB3_HEAD} action_noise {_SB3_REPLAY} ent_coef target_update_interval target_entropy "
+        f"use_sde sde_sample_freq use_sde_at_warmup {_SB3_TAIL}",
+    )
+    _assemble = staticmethod(sac.assemble)
+
+
+@_public
+class TD3(OffPolicyModel):
+    """Twin delayed deep deterministic policy gradient."""
+
+    _arguments = Arguments(
+        "TD3",
+        td3.TD3Config,
+        f"{_SB3_HEAD} action_noise {_SB3_REPLAY} policy_delay target_policy_noise "
+        f"target_noise_clip {_SB3_TAIL}",
+    )
+    _assemble = staticmethod(td3.assemble)
+
+
+@_public
+class DDPG(OffPolicyModel):
+    """Deep deterministic policy gradient."""
+
+    _arguments = Arguments(
+        "DDPG",
+        td3.DDPGConfig,
+        f"{_SB3_HEAD} action_noise {_SB3_REPLAY} {_SB3_TAIL.removeprefix('stats_window_size')}",
+    )
+    _assemble = staticmethod(td3.assemble)
+
+
 def load(path: Any, env: Any = None, **overrides: Any) -> Model:
     """Open a saved model or a run folder, whatever its algorithm. See `PPO.load`."""
-    saved = SavedModel.read(path)
-    if saved.algorithm not in ALGORITHMS:
-        raise FormatError(
-            f"{saved.path} holds a {saved.algorithm!r} model, which this Canter does not have. "
-            "Upgrade Canter."
-        )
-    return ALGORITHMS[saved.algorithm]._restore(saved, env, overrides)
+    return Model._open_saved(SavedModel.read(path), env, overrides)

@@ -9,7 +9,7 @@ from canter.api.settings import RunSettings
 from canter.core.errors import SettingError, SettingTypeError, nearest, warn
 from canter.core.settings import Settings, refuse_unknown
 from canter.envs.make import is_instance, registered_id
-from canter.nets.options import PolicyOptions
+from canter.nets.options import OPTION_NAMES
 
 # SB3 takes these, and Canter has nothing that they could mean, apart from their defaults.
 _SB3_ONLY = {"rollout_buffer_class": None, "rollout_buffer_kwargs": None, "_init_setup_model": True}
@@ -17,6 +17,7 @@ _SB3_ATTRIBUTES = {
     "lr": "Assign learning_rate.",
     "lr_schedule": "Assign learning_rate: it takes a schedule too.",
     "num_timesteps": "learn counts from zero unless reset_num_timesteps=False.",
+    "exploration_rate": "Assign exploration_schedule: it takes a number too.",
     "env": "Load the model with the other environment: canter.load(path, env=...).",
 }
 
@@ -41,7 +42,8 @@ class Arguments:
             )
         given |= {"policy": policy, **settings}
         for name, default in _SB3_ONLY.items():
-            if (given.pop(name, default) or None) != default:
+            sb3_has_it = name in self._positional or name.startswith("_")
+            if sb3_has_it and (given.pop(name, default) or None) != default:
                 raise SettingError(f"Canter has no use for SB3's {name}. Remove it.")
         return self.split(self._with_preset(given, env))
 
@@ -74,7 +76,7 @@ class Arguments:
         if name not in self.fields:
             match = nearest(name, self.fields, cutoff=0.8)
             hint = _SB3_ATTRIBUTES.get(name) or (match and f"Did you mean {match!r}?")
-            if name in PolicyOptions.fields():
+            if name in OPTION_NAMES:
                 hint = "It belongs in policy_kwargs, which is fixed once the model is built."
             elif name in self._every_name:
                 hint = "Only other algorithms have it."

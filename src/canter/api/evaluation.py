@@ -61,9 +61,11 @@ def evaluate_policy(
         raise SettingTypeError("callback must be a function of (locals, globals).")
     if isinstance(model, Model):
         envs = _open_for(model, env)
-        envs.use_masking = model.use_masking if use_masking is None else use_masking
+        envs.use_masking = (
+            getattr(model, "use_masking", None) if use_masking is None else use_masking
+        )
     else:
-        envs = make_envs(env, Recipe())
+        envs = make_envs(env, Recipe(atari_preprocessing=False))
         envs.use_masking = bool(use_masking)
     try:
         if warn and not envs.monitored and _CHANGE_REWARDS & class_names(envs.env):
@@ -92,11 +94,10 @@ def _open_for(model: Model, env: Any) -> Envs:
     kwargs = kept_kwargs(recipe.env_kwargs, model._env_id, env)
     recipe = dataclasses.replace(recipe, n_envs=None, env_kwargs=kwargs)
     if is_instance(env) and env is not model._source:
-        envs = make_envs(env, Recipe())
-        if recipe.frame_stack > 1 and not model._observations.matches(
-            envs.observations, exactly=False
-        ):
-            envs = make_envs(env, Recipe(frame_stack=recipe.frame_stack))
+        as_given = Recipe(atari_preprocessing=recipe.atari_preprocessing and not recipe.wrappers)
+        envs = make_envs(env, as_given)
+        if recipe.frame_stack and not model._observations.matches(envs.observations, exactly=False):
+            envs = make_envs(env, dataclasses.replace(as_given, frame_stack=recipe.frame_stack))
         if recipe.wrappers and is_bare(env):
             errors.warn(
                 "The model learnt with wrappers, and this instance has none. Wrap it, or pass an "
@@ -137,7 +138,7 @@ def _play(
     stream = seeds.Stream.EVALUATION
     chunk = envs.start(None if seed is None else [seeds.derive(seed, stream, i) for i in slots])
     step = StepLocals(envs)
-    step.step = chunk, 0
+    step.step, step.finished = (chunk, 0), envs.finished
     (leaves, mask), state = chunk.observation, None
     played: list[Episode] = []
     waited = 0

@@ -11,15 +11,24 @@ from canter.api import parameters, stored_settings
 from canter.api.arguments import Arguments
 from canter.api.callbacks import as_callback
 from canter.api.prediction import Predictor, Query
-from canter.api.saving import SavedModel, save_model
+from canter.api.saving import Parked, SavedModel, save_model
 from canter.api.session import Session, tensorboard_folder
 from canter.api.settings import RunSettings
 from canter.core import seeds
-from canter.core.errors import SettingError, SettingTypeError, SpaceError, UsageError, brief, warn
-from canter.core.records import Progress
-from canter.core.settings import flag, optional, refuse_unknown, text, whole
+from canter.core.errors import (
+    FormatError,
+    SettingError,
+    SettingTypeError,
+    SpaceError,
+    UsageError,
+    brief,
+    warn,
+)
+from canter.core.settings import Settings, flag, optional, refuse_unknown, text, whole
 from canter.core.spaces import Layout
 from canter.data.normaliser import Normaliser
+from canter.data.ring import Shape
+from canter.envs.frame_stack import find_stacking
 from canter.envs.interface import class_names
 from canter.envs.make import describing_id, make_envs
 from canter.envs.slots import Envs
@@ -27,9 +36,11 @@ from canter.report.episodes import RecentEpisodes
 from canter.report.logger import Logger
 from canter.run import runtime
 from canter.run.folder import RunFolder
+from canter.run.scripts import at_random
 from canter.run.trainer import Trainer
 
 _UNSET: Any = object()
+ALGORITHMS: dict[str, type["Model"]] = {}  # by name; `algorithms.py` fills it
 
 
 class Model:
@@ -38,30 +49,42 @@ class Model:
     _arguments: ClassVar[Arguments]
     _assemble: ClassVar[Callable[..., Any]]
     _log_interval: ClassVar[int]
+    _has_replay: ClassVar[bool] = False  # and so, as in SB3, logs by episodes
 
     def __init__(self, policy: str, env: Any, *args: Any, **settings: Any) -> None:
         config, run = self._arguments.parse(policy, env, args, settings)
         envs = _open(env, config, run)
-        self._build(config, run, envs.observations, envs.actions, run.seed)
+        self._build(config, run, envs.observations, envs.actions, envs)
         self._use(env, envs)
 
     def _build(
-        self, config: Any, run: RunSettings, observations: Layout, actions: Layout, seed: int | None
+        self,
+        config: Any,
+        run: RunSettings,
+        observations: Layout,
+        actions: Layout,
+        envs: Envs | None,
+        network_seed: int | None = None,
     ) -> None:
         runtime.configure()
         device = runtime.find_device(run.device)
-        self._network_seed = seed = seeds.fresh_seed() if seed is None else seed
-        self._run = run if run.seed is not None else dataclasses.replace(run, seed=seed)
+        seed = seeds.fresh_seed() if run.seed is None else run.seed
+        self._network_seed = seed if network_seed is None else network_seed
+        self._run = dataclasses.replace(run, seed=seed)
         self._folder = RunFolder(run.run_dir) if run.run_dir else None
         if self._folder:
             self._folder.check_free()
         self._observations, self._actions = observations, actions
-        self._algorithm = type(self)._assemble(
-            config, observations, actions, seed=seed, normalize=run.normalize
+        self._algorithm = algorithm = type(self)._assemble(
+            config, observations, actions, seed=self._network_seed, normalize=run.normalize
         )
-        shapes = {i: observations.leaves[i].shape for i in self._algorithm.policy.inputs.normalised}
+        store: Any = Parked()
+        if envs:
+            shape = Shape(observations, actions, envs.count, find_stacking(envs.env))
+            store = algorithm.make_store(seed, shape)
+        shapes = {i: observations.leaves[i].shape for i in algorithm.policy.inputs.normalised}
         normaliser = Normaliser(shapes) if run.normalize else None
-        self._trainer = Trainer(self._algorithm, normaliser, seed, device)
+        self._trainer = Trainer(algorithm, store, normaliser, at_random(actions), seed, device)
         self._predictor = Predictor(self._trainer, observations, actions)
         self._episodes, self._logger = RecentEpisodes(run.stats_window_size), Logger()
         self._envs: Envs | None = None
@@ -89,6 +112,15 @@ class Model:
             )
         return cls._restore(saved, env, overrides)
 
+    @staticmethod
+    def _open_saved(saved: SavedModel, env: Any = None, overrides: Any = ()) -> "Model":
+        if saved.algorithm not in ALGORITHMS:
+            raise FormatError(
+                f"{saved.path} holds a {saved.algorithm!r} model, which this Canter does not "
+                "have. Upgrade Canter."
+            )
+        return ALGORITHMS[saved.algorithm]._restore(saved, env, dict(overrides))
+
     @classmethod
     def _restore(cls, saved: SavedModel, env: Any, overrides: Mapping[str, Any]) -> Self:
         config, run = saved.settings(cls._arguments, env, overrides)
@@ -96,19 +128,19 @@ class Model:
         envs = None if env is None else _open(env, config, run)
         if envs:
             check_spaces(envs, saved.observations, saved.actions, exactly=True)
-        model._build(config, run, saved.observations, saved.actions, saved.network_seed)
-        saved.fill(model)
+        model._build(config, run, saved.observations, saved.actions, envs, saved.network_seed)
+        model._env_id = saved.env_id
         if envs:
             model._use(env, envs)
+        saved.fill(model)
         return model
 
     def save(self, path: Any, replay: bool = False) -> None:
         """Write `path`.zip, with all that is needed to predict and to learn on.
 
-        An on-policy model has no replay, so its file is complete whatever `replay` says.
+        `replay` adds an off-policy model's replay. Without it, that refills before updates go on.
         """
-        flag("replay", replay)
-        save_model(self, path)
+        save_model(self, path, flag("replay", replay))
 
     def learn(
         self,
@@ -125,7 +157,8 @@ class Model:
         Args:
             callback: a `BaseCallback`, a function of `(locals, globals)`, or a list of them.
                 Returning False stops the run on that step.
-            log_interval: updates between rows of the log (PPO: 1, A2C: 100); None for no log.
+            log_interval: updates between rows of the log (PPO: 1, A2C: 100), or for off-policy
+                algorithms episodes (4); None for no log.
             tb_log_name: the run's name under `tensorboard_log`; by default the algorithm's.
             reset_num_timesteps: count from zero, with new episodes and restarted schedules.
                 False goes on from where the last call stopped.
@@ -145,10 +178,7 @@ class Model:
         if fresh:
             trainer.leave_episodes()
             self._episodes.clear()
-            before = trainer.progress
-            trainer.progress = Progress(
-                updates=before.updates, gradient_steps=before.gradient_steps
-            )
+            trainer.progress.restart()
         trainer.progress.budget = trainer.progress.steps + total
         self._algorithm.config.hyperparameters(trainer.progress)  # a bad schedule fails early
         trainer.attach(envs, replay=self._run.replay_episodes)
@@ -167,6 +197,8 @@ class Model:
         return self
 
     def _ready_to_learn(self, total: int) -> Envs:
+        progress = self._trainer.progress
+        progress.stored = self._trainer.store.added
         if self._learning:
             raise UsageError("learn was called from its own callback. Let the first call return.")
         if self._envs is None:
@@ -178,17 +210,12 @@ class Model:
         for lacking in stored_settings.absent(values):
             lacking()
         stored_settings.announce_tables(values)
-        rollout = self.n_steps * self._envs.count
-        if total < rollout:
-            outcome = f"it is rounded up to {rollout:,}" if total else "nothing is learnt"
-            warn(
-                f"total_timesteps={total:,} is less than one update needs (n_steps * n_envs = "
-                f"{rollout:,}), so {outcome}. Raise the budget, or lower n_steps."
-            )
+        if reason := self._algorithm.config.shortfall(total, progress, self._envs.count):
+            warn(f"total_timesteps={total:,} is less than one update needs {reason}.")
         return self._envs
 
     def _note_masks(self, envs: Envs) -> None:
-        if self._masked and not envs.masked and self.use_masking is None:
+        if self._masked and not envs.masked and envs.use_masking is None:
             warn(f"This model learnt with action masks, and {envs.name} offers none.")
         self._masked = envs.masked
 
@@ -209,22 +236,6 @@ class Model:
         query = self._query(observation, state, episode_start, action_masks)
         return self._predictor.act(query, flag("deterministic", deterministic))
 
-    def predict_values(self, observation: Any, state: Any = None, episode_start: Any = None) -> Any:
-        """The critic's value of each observation; with `normalize=True`, in scaled rewards."""
-        return self._predictor.values(self._predictor.read(observation, state, episode_start, None))
-
-    def action_probabilities(
-        self,
-        observation: Any,
-        state: Any = None,
-        episode_start: Any = None,
-        *,
-        action_masks: Any = None,
-    ) -> Any:
-        """The probability of each discrete choice, laid out as a flat action mask is."""
-        query = self._query(observation, state, episode_start, action_masks)
-        return self._predictor.probabilities(query)
-
     def _query(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> Query:
         if self._masked and masks is None:
             warn(
@@ -235,14 +246,14 @@ class Model:
 
     def get_parameters(self) -> parameters.Parameters:
         """A copy of the weights ("policy"), the optimiser's state, and any running statistics."""
-        return parameters.get_parameters(self._trainer, self._algorithm.policy.packing)
+        return parameters.get_parameters(self._trainer, self._algorithm.packings)
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True) -> None:
         """Take what `get_parameters` gave, or a saved model's. The optimiser may be left out."""
         given = load_path_or_dict
         if not isinstance(given, Mapping):
             given = SavedModel.read(given).parameters
-        parameters.set_parameters(self._trainer, self._algorithm.policy.packing, given, exact_match)
+        parameters.set_parameters(self._trainer, self._algorithm.packings, given, exact_match)
 
     def close(self) -> None:
         """Close the environments that the model made. It can still predict and be saved."""
@@ -275,6 +286,10 @@ class Model:
     def logger(self) -> Logger:
         return self._logger
 
+    def _gauges(self) -> dict[str, float]:
+        """For each row of the log, whether or not there was an update."""
+        return {}
+
     def _settings(self) -> dict[str, Any]:
         return stored_settings.plain(self._algorithm.config) | stored_settings.plain(self._run)
 
@@ -283,7 +298,7 @@ class Model:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         holder = self._run if name in self._arguments.run_names else self._algorithm.config
         value = getattr(holder, name)
-        if name == "policy_kwargs":
+        if isinstance(value, Settings):
             value = stored_settings.plain(holder)[name]
         # Read-only, since a change would be ignored; and a copy, for what lies deeper.
         return MappingProxyType(_copied(value)) if isinstance(value, dict) else _copied(value)
@@ -317,7 +332,7 @@ def _copied(value: Any) -> Any:
 
 def _open(env: Any, config: Any, run: RunSettings) -> Envs:
     envs = make_envs(env, run.recipe())
-    envs.use_masking = config.use_masking
+    envs.use_masking = getattr(config, "use_masking", None)
     if run.normalize and "VecNormalize" in class_names(envs.env):
         raise SettingError("normalize=True would normalise a VecNormalize again. Use one of them.")
     config.check_slots(envs.count)

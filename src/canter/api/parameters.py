@@ -10,23 +10,27 @@ from canter.nets.weights import Packing
 from canter.run.trainer import Trainer
 
 Parameters = dict[str, dict[str, np.ndarray]]
+Packings = list[tuple[str, Packing]]  # each network's, after the prefix of its names
 
 _OPTIMISER = "policy.optimizer"
 
 
-def get_parameters(trainer: Trainer, packing: Packing) -> Parameters:
-    groups = {
-        "policy": packing.named(trainer.params.weights),
-        _OPTIMISER: {str(index): np.array(array) for index, array in enumerate(trainer.optimiser)},
+def get_parameters(trainer: Trainer, packings: Packings) -> Parameters:
+    weights = {
+        prefix + name: array
+        for (prefix, packing), flat in zip(packings, trainer.weights)
+        for name, array in packing.named(flat).items()
     }
+    optimiser = {str(index): np.array(array) for index, array in enumerate(trainer.optimiser)}
+    groups = {"policy": weights, _OPTIMISER: optimiser}
     if trainer.normaliser:
         groups["normalize"] = trainer.normaliser.statistics()
     return groups
 
 
-def set_parameters(trainer: Trainer, packing: Packing, given: Any, exact_match: bool) -> None:
+def set_parameters(trainer: Trainer, packings: Packings, given: Any, exact_match: bool) -> None:
     """All is checked before anything changes."""
-    groups = get_parameters(trainer, packing)
+    groups = get_parameters(trainer, packings)
     _check_names(given, groups, "The parameters", exact_match, optional=_OPTIMISER)
     for group, arrays in given.items():
         _check_names(arrays, groups[group], f"The parameters[{group!r}]", exact_match)
@@ -35,7 +39,9 @@ def set_parameters(trainer: Trainer, packing: Packing, given: Any, exact_match: 
     if trainer.normaliser:
         trainer.normaliser.set_statistics(groups["normalize"])
     trainer.optimiser = tuple(groups[_OPTIMISER].values())
-    trainer.set_weights(packing.pack(groups["policy"]))
+    trainer.set_weights(
+        tuple(packing.pack(groups["policy"], prefix) for prefix, packing in packings)
+    )
 
 
 def _check_names(

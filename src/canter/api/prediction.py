@@ -29,7 +29,8 @@ class Query(NamedTuple):
 class Predictor:
     def __init__(self, trainer: Trainer, observations: Layout, actions: Layout) -> None:
         self._trainer, self._observations, self._actions = trainer, observations, actions
-        self._policy: Any = trainer.algorithm.policy
+        algorithm: Any = trainer.algorithm
+        self._algorithm, self._policy = algorithm, algorithm.policy
         self._decode, self._masks = action_decoder(actions), MaskReader(actions)
         # A stream of its own, so that predicting never changes what is learnt.
         self._generator = seeds.generator(trainer.seed, seeds.Stream.PREDICTION)
@@ -86,7 +87,7 @@ class Predictor:
             )
         return tuple(np.asarray(part, np.float32).swapaxes(0, 1) for part in state)
 
-    def _call(self, function: str, query: Query, *noise: Arrays) -> Arrays:
+    def _call(self, function: str, query: Query, *more: Arrays) -> Arrays:
         params, (leaves, mask) = self._trainer.params, query.observation
         key = (function, len(query.first), mask is None)
         if self._last is None or self._last[0] != key or self._last[1] is not params:
@@ -94,18 +95,19 @@ class Predictor:
                 if len(self._forwards) >= 32:
                     del self._forwards[next(iter(self._forwards))]
                 make = functools.partial(Forward, getattr(self._policy, function), params)
-                self._forwards[key] = make((*query[:3], *noise), self._trainer.device)
+                self._forwards[key] = make((*query[:3], *more), self._trainer.device)
             self._last = key, params, self._forwards[key].bind(params)
         masks = () if mask is None else (mask,)
-        drawn = noise[0] if noise else ()
-        return self._last[2](*query.state, *leaves, *masks, query.first, *drawn)
+        rest = more[0] if more else ()
+        return self._last[2](*query.state, *leaves, *masks, query.first, *rest)
 
     def act(self, query: Query, deterministic: bool) -> tuple[Any, Arrays | None]:
         count = len(query.first)
+        epsilon = 0 if deterministic else self._algorithm.epsilon(self._trainer.progress)
         noise = tuple(
             np.zeros((count, *noise.shape), np.float32)
             if deterministic
-            else noise.draw([self._generator], count)[:, 0]
+            else noise.draw([self._generator], count, epsilon)[:, 0]
             for noise in self._policy.noise
         )
         results = self._call("act", query, noise)
@@ -119,6 +121,21 @@ class Predictor:
 
     def values(self, query: Query) -> Any:
         return self._unbatch(query, self._call("values", query)[0])
+
+    def q_values(self, query: Query, actions: Any) -> Any:
+        if (actions is None) == self._policy.continuous:
+            need = (
+                "need the actions to judge" if actions is None else "give a value for every action"
+            )
+            raise UsageError(f"Q-values for {brief(self._actions.space)} {need}.")
+        if actions is None:
+            return self._unbatch(query, self._call("q_values", query)[0])
+        try:
+            leaves = read(self._actions, actions, () if query.single else query.first.shape)
+        except (SpaceError, NonFiniteError) as error:
+            raise type(error)(f"The model was given {error}.") from None
+        given = tuple(np.asarray(x[None] if query.single else x, np.float32) for x in leaves)
+        return self._unbatch(query, self._call("q_values", query, given)[0])
 
     def probabilities(self, query: Query) -> Any:
         if self._masks.size == 0:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from canter.core.errors import SettingError, suggestion
 
+NESTED = ("policy_kwargs", "env_kwargs", "replay_buffer_kwargs")
+
 
 class Preset(NamedTuple):
     steps: int  # the budget that it was tuned for
@@ -34,7 +36,7 @@ def find_preset(algorithm: str, name: str) -> Preset:
 def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     """Settings with `above` winning. Those that are dicts themselves merge key by key."""
     merged = {**below, **above}
-    for name in ("policy_kwargs", "env_kwargs"):
+    for name in NESTED:
         if isinstance(below.get(name), Mapping) and isinstance(above.get(name), Mapping):
             merged[name] = {**below[name], **above[name]}
     return merged

@@ -9,7 +9,7 @@ import canter
 from canter.api import stored_settings
 from canter.api.arguments import Arguments
 from canter.api.settings import RunSettings
-from canter.core.errors import SettingError
+from canter.core.errors import ReplayMismatchError, SettingError, UsageError
 from canter.core.records import State
 from canter.core.spaces import Layout, space_from_state, space_to_state
 from canter.envs.make import describing_id, is_instance, kept_kwargs
@@ -19,14 +19,14 @@ from canter.run.folder import find_model, model_path
 if TYPE_CHECKING:
     from canter.api.model import Model
 
-# These belong to the machine that saved. A file must not choose where a later run writes.
-_LOCAL = ("device", "run_dir", "checkpoint_freq", "tensorboard_log")
+# These belong to the machine that saved. A file must not choose what a later run opens.
+_LOCAL = ("device", "run_dir", "checkpoint_freq", "tensorboard_log", "prefill")
 # The saved arrays have no meaning under other values of these.
 _STRUCTURAL = ("policy", "normalize", "use_sde", "use_rms_prop", "frame_stack", "preset")
 _FREE_OPTIONS = ("optimizer_kwargs", "features_extractor_kwargs")
 
 
-def save_model(model: "Model", path: Any) -> None:
+def save_model(model: "Model", path: Any, replay: bool) -> None:
     settings = {name: value for name, value in model._settings().items() if name not in _LOCAL}
     state = {
         "canter": canter.__version__,
@@ -42,7 +42,39 @@ def save_model(model: "Model", path: Any) -> None:
         "predictor": model._predictor.get_state(),
         "episodes": model._episodes.get_state(),
     }
+    if replay and model._has_replay:
+        state["replay"] = replay_contents(model)
     archive.write(model_path(path), state)
+
+
+def replay_contents(model: "Model") -> State:
+    store: Any = model._trainer.store
+    if (contents := store.contents()) is None:
+        raise UsageError("This model has no replay to save: it was loaded without one.")
+    return contents
+
+
+class Parked:
+    """The store of a model with no environment. It keeps what was loaded, for the next save."""
+
+    added = 0
+    _state: Any = None
+    _contents: Any = None
+
+    def get_state(self) -> State:
+        return self._state
+
+    def set_state(self, state: State) -> None:
+        self._state = state
+
+    def contents(self) -> State | None:
+        return self._contents
+
+    def set_contents(self, contents: State) -> None:
+        self._contents = contents
+
+    def interrupt(self) -> None:
+        """Nothing is due: with no running episodes saved, the next run interrupts the replay."""
 
 
 class SavedModel:
@@ -67,6 +99,8 @@ class SavedModel:
     def _reading(self) -> Iterator[None]:
         try:
             yield
+        except ReplayMismatchError:
+            raise
         except (LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
             raise archive.damaged(self.path, error) from None
 
@@ -112,10 +146,13 @@ class SavedModel:
         with self._reading():
             if lacks_optimiser:  # then the model can predict and be saved, but cannot learn
                 trainer.optimiser = tuple(self.parameters["policy.optimizer"].values())
+            reseeded, fresh = model.seed != self._values["seed"], trainer.store.get_state()
             trainer.set_state(state["trainer"])
             model._episodes.set_state(state["episodes"])
             model._predictor.set_state(state["predictor"])
-            model._env_id, model._masked = self.env_id, bool(state["masked"])
+            model._masked = bool(state["masked"])
+            if "replay" in state:
+                trainer.store.set_contents(state["replay"])  # type: ignore[attr-defined]
         try:
             model.set_parameters(self.parameters)
         except SettingError as error:
@@ -123,7 +160,6 @@ class SavedModel:
                 f"The arrays in {self.path} do not fit the network or optimiser that these "
                 f"settings build. {error}"
             ) from None
-        if model.seed != self._values["seed"]:
-            trainer.reseed(model.seed)
-        else:
-            trainer.seed = model.seed
+        if reseeded:  # then every random number comes from the new seed
+            trainer.leave_episodes()
+            trainer.store.set_state(fresh or trainer.store.get_state())

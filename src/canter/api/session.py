@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from canter.api.callbacks import BaseCallback, goes_on
 from canter.api.step_locals import StepLocals
+from canter.core.records import Episode
 from canter.envs.slots import Envs
 from canter.report.logger import CsvWriter, TensorBoardWriter, TerminalWriter, Writer
 from canter.run.folder import numbered
@@ -37,11 +38,13 @@ class Session:
         self._progress, self._log_interval = self._trainer.progress, log_interval
         self._started = time.perf_counter()
         self._first_step = self._logged_step = self._checked_step = self._progress.steps
-        self._first_iteration = self._logged_iteration = self._progress.iterations
+        self._logged_updates, self._next_log = self._progress.updates, log_interval or 0
+        self._iterations = self._episodes = 0  # in this call
         self._locals = StepLocals(envs, self=model, total_timesteps=self._progress.budget)
 
     def run(self, tensorboard: Path | None, show_progress: bool) -> None:
         model, folder = self._model, self._folder
+        self._envs.finished.clear()  # any that a failed run left
         with contextlib.ExitStack() as stack:
             writers: list[Writer] = [_Verbose(model)]
             stack.callback(setattr, model.logger, "writers", ())
@@ -71,36 +74,42 @@ class Session:
             callback.init_callback(self._model)
             callback.on_training_start(self._locals, {})
         for event in trainer.run(watch_steps=callback is not None):
-            if event is Event.UPDATED:
+            if event is Event.UPDATED or callback is None:
                 self._updated()
-            elif not callback:
-                self._count_episodes()
             elif event is Event.STEPPED:
                 assert trainer.collector is not None
                 self._locals.step = trainer.collector.chunk, trainer.collector.filled - 1
-                self._model._episodes.extend(self._envs.finished)
-                try:
-                    if not goes_on(callback.on_step()):
-                        break
-                finally:
-                    self._envs.finished.clear()
+                self._locals.finished = self._count_episodes()
+                if not goes_on(callback.on_step()):
+                    break
             elif event is Event.COLLECTING:
                 callback.on_rollout_start()
             else:
                 callback.on_rollout_end()
+        self._count_episodes()
         if self._log_interval and self._progress.steps > self._logged_step:
             self._log()
         if callback:
             callback.on_training_end()
 
-    def _count_episodes(self) -> None:
-        self._model._episodes.extend(self._envs.finished)
-        self._envs.finished.clear()
+    def _count_episodes(self) -> list[Episode]:
+        finished, self._envs.finished = self._envs.finished, []
+        self._model._episodes.extend(finished)
+        self._episodes += len(finished)
+        return finished
 
     def _updated(self) -> None:
-        progress, every = self._progress, self._model._run.checkpoint_freq
-        iteration = progress.iterations - self._first_iteration
-        if self._log_interval and iteration % self._log_interval == 0:
+        progress, every, interval = (
+            self._progress,
+            self._model._run.checkpoint_freq,
+            self._log_interval,
+        )
+        if self._envs.finished:
+            self._count_episodes()
+        self._iterations += 1
+        count = self._episodes if self._model._has_replay else self._iterations
+        if interval and count >= self._next_log:
+            self._next_log = count - count % interval + interval
             self._log()
         if every and progress.steps // every > self._checked_step // every:
             self._checkpoint()
@@ -115,13 +124,14 @@ class Session:
             "time/time_elapsed": round(elapsed, 3),
             "time/fps": round((progress.steps - self._first_step) / elapsed),
             **model._episodes.summary(),
+            **model._gauges(),
         }
-        if progress.iterations > self._logged_iteration:
+        if progress.updates > self._logged_updates:
             row |= {f"train/{name}": value for name, value in self._trainer.metrics().items()}
             row["train/n_updates"] = progress.updates
         model.logger.name_to_value |= row
         model.logger.dump(progress.steps)
-        self._logged_step, self._logged_iteration = progress.steps, progress.iterations
+        self._logged_step, self._logged_updates = progress.steps, progress.updates
 
     def _checkpoint(self) -> Path:
         assert self._folder is not None

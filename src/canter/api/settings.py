@@ -57,6 +57,12 @@ class RunSettings(Settings):
     frame_stack: int | None = setting(
         None, optional(whole(1)), "Observe this many frames, after the wrappers.", fixed=True
     )
+    atari_preprocessing: bool = setting(
+        True,
+        flag,
+        "Give an Atari game with no wrappers the standard ones, and stack four frames.",
+        fixed=True,
+    )
     normalize: bool = setting(
         False, flag, "Normalise observations and rewards, inside the model.", fixed=True
     )
@@ -87,4 +93,6 @@ class RunSettings(Settings):
             raise SettingError("checkpoint_freq needs a run_dir to save into.")
 
     def recipe(self) -> Recipe:
-        return Recipe(self.n_envs, self.env_kwargs, self.wrappers, self.frame_stack or 1)
+        return Recipe(
+            self.n_envs, self.env_kwargs, self.wrappers, self.frame_stack, self.atari_preprocessing
+        )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from canter.core.records import Chunk
+from canter.core.records import Chunk, Episode
 from canter.envs.slots import Envs
 
 _OF_THE_STEP = ("actions", "rewards", "dones", "infos", "new_obs")
@@ -16,6 +16,7 @@ class StepLocals(dict[str, Any]):
         super().__init__(constants)
         self._envs = envs
         self.step: tuple[Chunk, int] | None = None  # the chunk, and the step's row in it
+        self.finished: list[Episode] = []  # on that step
 
     def __missing__(self, key: str) -> Any:
         if self.step is None or key not in _OF_THE_STEP:
@@ -38,7 +39,7 @@ class StepLocals(dict[str, Any]):
             final = [column[t] for column in chunk.final]
             info["terminal_observation"] = self._envs.observations.member(final, slot)
             info["TimeLimit.truncated"] = not chunk.terminated[t, slot]
-            episode = next((e for e in reversed(self._envs.finished) if e.slot == slot), None)
+            episode = next((e for e in self.finished if e.slot == slot), None)
             if episode:
                 info.setdefault("episode", {"r": episode.reward, "l": episode.length})
         return info

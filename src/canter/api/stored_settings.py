@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import optax
 
-from canter.api.presets import overlay
+from canter.api.presets import NESTED, overlay
+from canter.core.action_noise import NOISES
 from canter.core.errors import warn
 from canter.core.schedules import LinearSchedule, TableSchedule
 from canter.core.settings import Absent, Settings
@@ -23,7 +24,6 @@ _OPTAX = {
     )
 }
 _KIND = "$kind"
-_NESTED = ("policy_kwargs", "env_kwargs")
 
 
 def plain(settings: Settings) -> dict[str, Any]:
@@ -57,10 +57,16 @@ def store(values: Mapping[str, Any], *, tables: bool) -> dict[str, Any]:
         if type(value) in (list, tuple):
             return type(value)(convert(item, name) for item in value)
         if type(value) is dict and all(type(key) in (str, int) and key != _KIND for key in value):
-            own = name in _NESTED  # each key is a setting in its own right
+            own = name in NESTED  # each key is a setting in its own right
             return {key: convert(item, key if own else name) for key, item in value.items()}
         if isinstance(value, LinearSchedule):
             return {_KIND: "linear", **dataclasses.asdict(value)}
+        if type(value) in NOISES.values():
+            return {
+                _KIND: "noise",
+                "name": type(value).__name__,
+                "fields": dataclasses.asdict(value),
+            }
         if top and callable(value) and tables:
             table = (
                 value
@@ -88,6 +94,8 @@ def _restore(value: Any) -> Any:
             return LinearSchedule(value["start"], value["end"], value["end_fraction"])
         case {"$kind": "table"}:
             return TableSchedule(str(value["name"]), tuple(value["values"].tolist()))
+        case {"$kind": "noise"}:
+            return NOISES[value["name"]](**value["fields"])
         case {"$kind": "optax"}:
             return _OPTAX[value["name"]]
         case {"$kind": _}:
@@ -115,7 +123,7 @@ def absent(value: Any) -> Iterator[Absent]:
 def with_overrides(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The user may pass an object that a nested setting lacks by its bare name."""
     values, overrides = dict(saved), dict(overrides)
-    for group in _NESTED:
+    for group in NESTED:
         lacking = [key for key, value in values.get(group, {}).items() if any(absent(value))]
         found = {key: overrides.pop(key) for key in lacking if key in overrides}
         values = overlay(values, {group: found} if found else {})

@@ -8,7 +8,7 @@ from types import FrameType
 from canter.core.errors import CanterError, NonFiniteError, StorageError
 
 _LIBRARIES = frozenset(
-    {"canter", "equinox", "gymnasium", "jax", "jaxlib", "numpy", "optax", "rich"}
+    {"ale_py", "canter", "equinox", "gymnasium", "jax", "jaxlib", "numpy", "optax", "rich"}
 )
 
 

@@ -39,7 +39,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         description="Train an agent, with tuned settings where Canter has them for ENV.",
         epilog="example: canter train ppo CartPole-v1 --set learning_rate=lin_1e-3",
     )
-    train.add_argument("algorithm", metavar="ALGO", help="ppo or a2c")
+    train.add_argument("algorithm", metavar="ALGO", help="ppo, a2c, dqn, sac, td3 or ddpg")
     train.add_argument("env", metavar="ENV", help=_ENV_HELP)
     train.add_argument("--steps", metavar="N", help="the budget (default: the preset's, or 100k)")
     train.add_argument("--seed", metavar="S", help="default: a new one, kept in config.json")

@@ -51,6 +51,14 @@ class StorageError(CanterError, OSError):
     """A file could not be read or written."""
 
 
+class ReplayMismatchError(SettingError):
+    """A saved replay was filled under other settings."""
+
+
+class ReplayMemoryError(CanterError, MemoryError, ValueError):
+    """A replay would not fit in memory."""
+
+
 class ThresholdError(CanterError, AssertionError):
     """An evaluation scored no more than `reward_threshold`."""
 

@@ -40,16 +40,20 @@ class Policy(Protocol):
 
 
 class Store(Stateful, Protocol):
+    added: int  # real steps that it can learn from, or could before they were overwritten
+
     def add(self, chunk: Chunk) -> None: ...
 
     def sample(self, request: Update) -> Any: ...
 
-    def clear(self) -> None:
-        """Forget what cannot be learnt from once the episodes start afresh."""
+    def feedback(self, batch: Any, errors: Any) -> None: ...
+
+    def interrupt(self) -> None:
+        """The next chunk does not follow on from the last."""
 
 
 class LearnerState(NamedTuple):
-    weights: Any  # one flat vector
+    weights: Arrays  # a flat vector for each network; the first is the one that acts
     optimiser: Arrays
 
 
@@ -58,18 +62,18 @@ class Outcome(NamedTuple):
     fault: str | None  # the quantity that was not finite
     updates: int
     gradient_steps: int
-    metrics: Callable[[], dict[str, float]]  # read from the device only if someone asks
+    metrics: Callable[[], dict[str, float]]  # put together only if someone asks
+    errors: Any = None  # for each item of the batch, where the store wants them
 
 
 class Algorithm(Protocol):
     config: Any  # frozen; replaced whole when the user assigns a setting
 
     @property
-    def policy(self) -> Policy: ...
+    def behaviour(self) -> Policy:
+        """What collects: the policy, with any exploration around it."""
 
-    def make_store(self, seed: int) -> Store: ...
-
-    def initial_weights(self) -> Any: ...
+    def initial_weights(self) -> Arrays: ...
 
     def initial_optimiser(self) -> Arrays: ...
 
@@ -77,6 +81,11 @@ class Algorithm(Protocol):
         """The plan: a pure function of the config and the counters."""
 
     def update(
-        self, state: LearnerState, batch: Any, progress: Progress, reward_scale: float | None
+        self,
+        state: LearnerState,
+        batch: Any,
+        progress: Progress,
+        params: Params,
+        reward_scale: float | None,
     ) -> Outcome:
-        """Pure. `reward_scale` is None unless rewards are normalised."""
+        """Pure. `params` has the observation statistics; `reward_scale` is None without any."""

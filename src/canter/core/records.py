@@ -25,6 +25,16 @@ class Params(NamedTuple):
     weights: Any  # one flat vector
     shifts: Arrays = ()  # for each normalised leaf, its mean
     scales: Arrays = ()  # and one over its standard deviation
+    others: Arrays = ()  # the learner's further vectors, such as a critic's weights
+
+
+class Stacking(NamedTuple):
+    """How each observation is made of the last few frames."""
+
+    frames: int
+    # For each leaf: the axis, counted from the end, and the frame that stands before an episode's
+    # first, or None where the first is repeated.
+    leaves: tuple[tuple[int, Any], ...]
 
 
 class Chunk(NamedTuple):
@@ -41,6 +51,7 @@ class Chunk(NamedTuple):
     extras: Arrays = ()  # whatever else the policy returned
     state: Arrays = ()  # [B, ...]: the policy's state before the first step
     params: Any = None  # the Params that acted
+    infos: Any = None  # [T][B] dicts, where a store asks for them
 
     def inputs(self) -> list[Any]:
         """The columns with T + 1 rows, in the order that a policy takes them."""
@@ -56,15 +67,33 @@ class Chunk(NamedTuple):
         self.truncated.fill(False)
         self.valid.fill(True)
 
+    def part(self, start: int, stop: int) -> "Chunk":
+        """A view of these steps, without the policy's state."""
+        steps, rows = slice(start, stop), slice(start, stop + 1)
+        leaves, mask = self.observation
+        return Chunk(
+            Observation(tuple(x[rows] for x in leaves), None if mask is None else mask[rows]),
+            self.first[rows],
+            tuple(x[steps] for x in self.action),
+            self.reward[steps],
+            self.terminated[steps],
+            self.truncated[steps],
+            self.valid[steps],
+            final=tuple(x[steps] for x in self.final),
+            extras=tuple(x[steps] for x in self.extras),
+            infos=self.infos and self.infos[steps],
+        )
+
     def to_state(self) -> State:
-        return copy.deepcopy(self._asdict())
+        arrays = {name: _tuples(value) for name, value in zip(self._fields[:-1], self)}
+        return {**arrays, "infos": copy.deepcopy(self.infos)}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        fields = {name: _tuples(value) for name, value in state.items()}
+        fields = {name: _tuples(value) for name, value in state.items() if name != "infos"}
         fields["observation"] = Observation(*fields["observation"])
         fields["params"] = fields["params"] and Params(*fields["params"])
-        return cls(**fields)
+        return cls(**fields, infos=state["infos"])
 
 
 def _tuples(value: Any) -> Any:
@@ -81,51 +110,87 @@ class Episode(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """Random numbers that a policy needs for one slot and step. Zeros make it deterministic."""
+    """Random numbers that a policy needs for one slot and step. Zeros make it deterministic.
 
-    kind: str  # "normal" or "gumbel"
+    The kinds are "normal", "gumbel", and "epsilon": all zeros, or with probability epsilon all
+    uniform in (0, 1].
+    """
+
+    kind: str
     shape: tuple[int, ...]
-    held: bool = False  # kept for several steps, as gSDE's matrix is
+    held: str = "step"  # or "rollout", as gSDE's matrix is, or "episode"
 
-    def draw(self, generators: Sequence[np.random.Generator], count: int) -> np.ndarray:
+    def draw(
+        self, generators: Sequence[np.random.Generator], count: int, epsilon: float = 0.0
+    ) -> np.ndarray:
         """[count, generator, ...]"""
-        drawn = np.empty((count, len(generators), *self.shape), np.float32)
+        drawn = np.zeros((count, len(generators), *self.shape), np.float32)
         for slot, generator in enumerate(generators):
-            draw = generator.gumbel if self.kind == "gumbel" else generator.normal
-            drawn[:, slot] = draw(0.0, 1.0, (count, *self.shape))
+            if self.kind == "epsilon":
+                for row in (generator.random(count) < epsilon).nonzero()[0].tolist():
+                    drawn[row, slot] = 1 - generator.random(self.shape)
+            else:
+                draw = generator.gumbel if self.kind == "gumbel" else generator.normal
+                drawn[:, slot] = draw(0.0, 1.0, (count, *self.shape))
         return drawn
 
 
-@dataclass
+@dataclass(slots=True)
 class Progress:
-    """The counters of a run."""
+    """The counters of a run. Steps are real environment steps, summed over slots."""
 
-    steps: int = 0  # real environment steps, summed over slots
+    steps: int = 0
     budget: int = 0  # the step at which the run is done
-    chunks: int = 0  # chunks collected
-    iterations: int = 0  # update phases finished
+    iterations: int = 0  # rollouts collected and learnt from
+    # These go on when the others restart:
+    lifetime: int = 0  # steps handed to the store
+    stored: int = 0  # of those, the ones that the present store has seen
     updates: int = 0  # passes over a batch: SB3's `n_updates`
     gradient_steps: int = 0
+    # And these describe the iteration under way:
+    due: bool = False  # its rollout is complete
+    rollout_steps: int = 0
+    rollout_episodes: int = 0  # counted only where the rollout is measured in them
+    minibatches: int = 0  # gradient steps taken
 
     @property
     def remaining(self) -> float:
         """From 1 down to 0, and never below, though the last rollout may overshoot."""
         return max(0.0, 1 - self.steps / self.budget) if self.budget else 1.0
 
+    def end_iteration(self) -> None:
+        self.due = False
+        self.rollout_steps = self.rollout_episodes = self.minibatches = 0
+
+    def restart(self) -> None:
+        self.steps = self.budget = self.iterations = 0
+
 
 class Collect(NamedTuple):
     """Take this many steps in every slot."""
 
     steps: int
-    hold_noise: int = -1  # steps between draws of held noise; -1 for once a chunk
+    hold_noise: int = -1  # steps between draws of noise that is held; -1 for once a chunk
+    episodes: int = 0  # if set, the rollout is this many episodes, in chunks of up to `steps`
+    epsilon: float = 0.0
+    scripted_until: int = 0  # before this step a script acts in the policy's place
+    keep_infos: bool = False
 
 
 class Update(NamedTuple):
     """Learn from the store, in minibatches."""
 
-    epochs: int = 1
     batch_size: int | None = None  # None for all that the store gives
+    last: bool = True  # it ends the iteration
+    # From a rollout:
+    epochs: int = 1
     sequence_length: int | None = None  # consecutive steps that stay together; None for single
+    # From a replay:
+    minibatches: int = 1  # none, while the replay fills
+    block: int = 1  # the number dealt, which may be more: it keeps the compiled shapes fixed
+    gamma: float = 1.0
+    beta: float = 1.0  # the exponent of importance weights
+    noise: tuple[tuple[int, ...], ...] = ()  # shapes of normal numbers for each minibatch
 
 
 class Done(NamedTuple):
@@ -138,3 +203,35 @@ class Rollout(NamedTuple):
     chunk: Chunk
     indices: Any  # [minibatch, step in sequence, sequence] of rows; -1 is padding
     epochs: int
+
+
+class Transitions(NamedTuple):
+    """The target of each is `reward + discount * value(next_observation)`."""
+
+    observation: Observation
+    action: Arrays
+    reward: Any
+    discount: Any  # zero where the episode terminated
+    next_observation: Observation
+
+
+class Sequences(NamedTuple):
+    """Runs of L steps, with time as the last of the leading axes."""
+
+    observation: Observation  # burn-in + L + n: those to bootstrap from are in it too
+    restart: Any  # as long: the state is zero here, since the episode has only now begun
+    action: Arrays  # L, as are the next four
+    reward: Any
+    discount: Any
+    following: Any  # where the step's next observation is, counted from the first of the L
+    valid: Any
+    state: Arrays = ()  # the policy's, before the first observation; empty for zeros
+
+
+class Replayed(NamedTuple):
+    """Minibatches from a replay: each array starts with [minibatch, row]."""
+
+    data: Transitions | Sequences
+    weights: Any  # importance weights, or None
+    noise: Arrays
+    numbers: Any  # of the items, for feedback; only as many minibatches as were asked for

@@ -15,7 +15,6 @@ from canter.core.settings import Check, real
 Schedule = float | Callable[[float], float]
 
 _TABLE_POINTS = 1001
-_NOT_NEGATIVE = real(0)
 
 
 @dataclass(frozen=True)
@@ -72,13 +71,15 @@ def schedule(constant: Check) -> Check:
     return check
 
 
-def value_at(name: str, setting: Schedule, progress: Progress) -> float:
+def value_at(name: str, setting: Schedule, progress: Progress, most: float = math.inf) -> float:
     """The value of a setting now. No scheduled setting can be negative."""
     if not callable(setting):
         return setting
     value = setting(progress.remaining)
+    if type(value) is float and 0 <= value <= most and value < math.inf:
+        return value
     try:
-        return _NOT_NEGATIVE("Its value", value)
+        return real(0, most)("Its value", value)
     except SettingError as error:
         raise SettingError(
             f"The {name} schedule failed at step {progress.steps:,} (progress remaining "

@@ -39,6 +39,12 @@ class Settings:
         refuse_unknown(values, cls.fields(), owner)
         return cls(**values)
 
+    def refuse(self, names: Iterable[str], need: str) -> None:
+        """Raise if one of these settings is set, since without `need` it would do nothing."""
+        for name in names:
+            if getattr(self, name) != self.fields()[name].default:
+                raise SettingError(f"{name} needs {need}. Remove it otherwise.")
+
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.fields()}
 
@@ -91,7 +97,7 @@ def real(low: float = -math.inf, high: float = math.inf, *, above: bool = False)
     """A finite number in [low, high], or in (low, high] with `above`."""
     wanted = "a finite number"
     if high < math.inf:
-        wanted = f"a number from {low:g} to {high:g}"
+        wanted = f"a number {'above' if above else 'from'} {low:g} {'and up ' * above}to {high:g}"
     elif low > -math.inf:
         wanted += f" above {low:g}" if above else f" of at least {low:g}"
 
@@ -114,6 +120,11 @@ def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise SettingTypeError(f"{name} must be a name, not {brief(value)}.")
     return value
+
+
+def limit(name: str, value: Any) -> float | None:
+    """A positive number, or None (as infinity becomes) for no limit."""
+    return None if value is None or value == math.inf else real(0, above=True)(name, value)
 
 
 def optional(check: Check) -> Check:

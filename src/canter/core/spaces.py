@@ -41,8 +41,10 @@ class Leaf:
         counts = 2 if self.is_binary else getattr(space, "nvec", getattr(space, "n", None))
         self.counts = np.broadcast_to(np.asarray(counts, np.int64), self.shape)
         self.high = self.low + self.counts - 1
-        if self.low.min() < -(2**31) or self.high.max() >= 2**31:
-            raise SpaceError(f"The {name} space {space} does not fit 32 bits. Use a lower start.")
+        if self.low.min() < -(2**24) or self.high.max() > 2**24:
+            raise SpaceError(
+                f"The {name} space {space} has values beyond 2**24, which float32 cannot count to."
+            )
 
     def member(self, batch: np.ndarray, row: int) -> Any:
         # A Discrete's members are scalars; the others' are arrays, even with no axes.

@@ -54,7 +54,8 @@ class Normaliser:
     def observe(self, chunk: Chunk, gamma: float) -> None:
         leaves, valid = chunk.observation.leaves, chunk.valid
         # Slot by slot, so that the sums do not depend on how the slots were spread out.
-        self._waiting = [leaves[i][:-1].swapaxes(0, 1)[valid.T] for i in self._observations]
+        rows = [leaves[i][:-1].swapaxes(0, 1)[valid.T] for i in self._observations]
+        self._waiting = list(map(np.concatenate, zip(self._waiting, rows))) or rows
         ended = chunk.terminated | chunk.truncated
         self._running = self._running or [0.0] * valid.shape[1]
         returns = []

@@ -9,6 +9,8 @@ from canter.core.records import Chunk, Rollout, State, Update
 
 
 class RolloutStore:
+    added = 0  # nothing outlasts its update
+
     def __init__(self, seed: int) -> None:
         self._generator = seeds.generator(seed, seeds.Stream.SAMPLING)
         self._chunk: Chunk | None = None
@@ -16,7 +18,10 @@ class RolloutStore:
     def add(self, chunk: Chunk) -> None:
         self._chunk = chunk
 
-    def clear(self) -> None:
+    def feedback(self, batch: Rollout, errors: np.ndarray) -> None:
+        raise TypeError("a rollout has no priorities")
+
+    def interrupt(self) -> None:
         self._chunk = None
 
     def sample(self, request: Update) -> Rollout:

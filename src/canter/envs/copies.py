@@ -14,6 +14,7 @@ from canter.envs.interface import (
     MONITORS,
     check_step_error,
     class_names,
+    find_method,
     layers,
     unpack_reset,
 )
@@ -41,7 +42,7 @@ class Copies(Envs):
         self.envs, self._owned = list(envs), owned
         self._refuse_unlike_copies()
         self.monitored = all(MONITORS & class_names(env) for env in envs)
-        self._mask_methods = [_find_mask_method(env) for env in envs]
+        self._mask_methods = [find_method(env, "action_masks") for env in envs]
         self._mask_method = all(self._mask_methods)
         self._infos: list[Any] = [{} for _ in envs]
         self._journals = [_Journal(None) for _ in envs]
@@ -186,8 +187,3 @@ class Copies(Envs):
 def _bit_generator(env: Any) -> Any:
     generator = getattr(getattr(env, "np_random", None), "bit_generator", None)
     return generator if isinstance(generator, np.random.PCG64) else None
-
-
-def _find_mask_method(env: Any) -> Any:
-    methods = (getattr(layer, "action_masks", None) for layer in layers(env))
-    return next(filter(callable, methods), None)

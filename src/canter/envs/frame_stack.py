@@ -6,9 +6,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.wrappers import FrameStackObservation
 
 from canter.core.errors import warn
-from canter.core.records import Arrays
+from canter.core.records import Arrays, Stacking
 from canter.core.spaces import Layout, Leaf, replace_leaves
 from canter.envs.interface import name_of, unpack_reset
 from canter.envs.slots import VALUE_ERRORS
@@ -31,10 +32,12 @@ class FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
             for leaf in leaves
         )
         self._padding = [blank] * frames
+        parts = [(_axis(leaf), _stack(leaf, [frame])) for leaf, frame in zip(leaves, blank)]
+        self.stacking = Stacking(frames, tuple(parts))
         stacked = [_stacked_space(leaf, frames) for leaf in leaves]
         self.observation_space = replace_leaves(env.observation_space, iter(stacked))
         for leaf, space in zip(leaves, stacked):
-            first = len(leaf.shape) == 2 or (leaf.is_image and leaf.channels_first)
+            first = _axis(leaf) == -3
             if (after := Leaf(space, (), "")).is_image and after.channels_first != first:
                 warn(
                     f"Stacked, the {leaf.name} has the shape {after.shape}, in which a CNN takes "
@@ -63,10 +66,30 @@ class BadFrame(Exception):
     """Carries a failed check out to `Copies`, which knows the slot and the step."""
 
 
+def find_stacking(env: Any) -> Stacking | None:
+    """How the outermost wrapper stacks frames, if it is ours, Gymnasium's or SB3's."""
+    if isinstance(env, FrameStack):
+        return env.stacking
+    shape = getattr(env.observation_space, "shape", None)
+    if not isinstance(env.observation_space, spaces.Box) or not shape:
+        return None
+    if type(env) is FrameStackObservation and env.padding_type in ("reset", "zero"):
+        blank = 0 if env.padding_type == "zero" else None
+        return Stacking(env.stack_size, ((-len(shape), blank),))
+    if type(env).__name__ == "VecFrameStack":
+        stack = env.stacked_obs
+        return Stacking(stack.n_stack, ((-len(shape) if stack.channels_first else -1, 0),))
+    return None
+
+
+def _axis(leaf: Leaf) -> int:
+    grey = leaf.is_pixels and len(leaf.shape) == 2
+    return -3 if grey or (leaf.is_image and leaf.channels_first) else -1
+
+
 def _stack(leaf: Leaf, frames: Any) -> np.ndarray:
-    if not leaf.shape or (leaf.is_pixels and len(leaf.shape) == 2):
-        return np.stack(frames)
-    return np.concatenate(frames, 0 if leaf.is_image and leaf.channels_first else -1)
+    axis = _axis(leaf)
+    return np.stack(frames) if len(leaf.shape) < -axis else np.concatenate(frames, axis)
 
 
 def _stacked_space(leaf: Leaf, frames: int) -> Any:

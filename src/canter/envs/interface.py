@@ -120,3 +120,7 @@ def check_step_error(name: str, error: ValueError) -> None:
     """Name the old interface when four results were unpacked as five, here or in a wrapper."""
     if "(expected 5, got 4)" in str(error):
         raise old_interface(name, "its step() returns 4 values") from None
+
+
+def find_method(env: Any, name: str) -> Any:
+    return next(filter(callable, (getattr(layer, name, None) for layer in layers(env))), None)

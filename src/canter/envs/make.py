@@ -12,6 +12,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from canter.core.errors import CanterError, EnvError, SettingError, brief, nearest, suggestion, warn
 from canter.core.settings import Absent
+from canter.envs import atari
 from canter.envs.copies import Copies
 from canter.envs.frame_stack import FrameStack
 from canter.envs.interface import check_interface, is_as_registered, old_interface, spec_id
@@ -28,7 +29,8 @@ class Recipe:
     n_envs: int | None = None
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: Sequence[Callable[[Any], Any]] = ()
-    frame_stack: int = 1
+    frame_stack: int | None = None
+    atari_preprocessing: bool = True
 
 
 def is_instance(source: Any) -> bool:
@@ -103,7 +105,7 @@ def _as_vector(env: Any, recipe: Recipe, owned: bool) -> Envs | None:
             f"n_envs={recipe.n_envs}, but the vector environment has {env.num_envs} slots. "
             "Leave n_envs out."
         )
-    if recipe.wrappers or recipe.frame_stack > 1:
+    if recipe.wrappers or (recipe.frame_stack or 1) > 1:
         raise SettingError(
             "wrappers and frame_stack apply to each copy, and a vector environment's copies are "
             "already made. Wrap them yourself, or pass an id or a function that makes one copy."
@@ -113,17 +115,22 @@ def _as_vector(env: Any, recipe: Recipe, owned: bool) -> Envs | None:
 
 def _wrap(env: Any, recipe: Recipe) -> Any:
     check_interface(env)
+    frames = recipe.frame_stack
+    if recipe.atari_preprocessing and not recipe.wrappers and atari.is_raw_game(env):
+        env, frames = atari.AtariWrapper(env), frames or 4
     for wrapper in recipe.wrappers:
         env = wrapper(env)
         if not hasattr(env, "step"):
             raise EnvError(f"The wrapper {brief(wrapper)} must return the wrapped environment.")
         check_interface(env)
-    return FrameStack(env, recipe.frame_stack) if recipe.frame_stack > 1 else env
+    return FrameStack(env, frames) if frames and frames > 1 else env
 
 
 def _make(source: Any, recipe: Recipe) -> Any:
     kwargs = dict(recipe.env_kwargs)
     if isinstance(source, str):
+        if recipe.atari_preprocessing and not recipe.wrappers:
+            kwargs = atari.make_arguments(find_spec(source), kwargs)
         return _make_registered(source, kwargs)
     _check_arguments(source, kwargs, getattr(source, "__name__", "The environment's function"))
     return source(**kwargs)
@@ -182,6 +189,8 @@ def find_spec(source: str) -> Any:
     if module:
         _import(module, source)
     registry = gymnasium.registry
+    if env_id not in registry:
+        atari.register(env_id)
     if env_id in registry:
         return registry[env_id]
     name = re.sub(r"-v\d+$", "", env_id)

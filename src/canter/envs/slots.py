@@ -9,7 +9,7 @@ import numpy as np
 from canter.core.errors import CanterError, EnvError, NonFiniteError, SettingError, SpaceError
 from canter.core.records import Arrays, Chunk, Episode, Observation, State
 from canter.core.spaces import Layout
-from canter.envs.interface import MONITORS, all_layers, class_names, name_of
+from canter.envs.interface import MONITORS, all_layers, class_names, find_method, name_of
 from canter.envs.masks import MaskReader
 
 VALUE_ERRORS = (SpaceError, NonFiniteError)
@@ -60,6 +60,10 @@ class Envs(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Close what Canter made. What the user made stays open."""
+
+    def find_method(self, name: str) -> Any:
+        """The first copy's method of this name, from under any wrappers; or None."""
+        return find_method(self.env, name)
 
     def identities(self) -> set[int]:
         """Of the live objects under it, to tell whether two `Envs` share any."""

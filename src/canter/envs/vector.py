@@ -11,6 +11,7 @@ from canter.core.errors import EnvError, SpaceError, warn
 from canter.core.records import Arrays, Chunk
 from canter.envs.interface import (
     check_step_error,
+    find_method,
     layers,
     name_of,
     unpack_reset,
@@ -158,6 +159,13 @@ class GymVector(_Batched):
         info = _row(self._infos, slot)
         return {**info.pop("final_info", {}), **info}
 
+    def find_method(self, name: str) -> Any:
+        if isinstance(self._inner, SyncVectorEnv):
+            return find_method(self._inner.envs[0], name)
+        if self._of_copies and all(self._inner.call("has_wrapper_attr", name)):
+            return lambda *args: self._inner.call(name, *args)[0]
+        return super().find_method(name)
+
     def _ask_masks(self) -> Sequence[Any]:
         return self._inner.call("action_masks") if self._of_copies else self._inner.action_masks()
 
@@ -210,6 +218,11 @@ class Sb3Vector(_Batched):
 
     def info(self, slot: int) -> dict[str, Any]:
         return dict(self._infos[slot])
+
+    def find_method(self, name: str) -> Any:
+        if not self.env.has_attr(name):
+            return None
+        return lambda *args: self.env.env_method(name, *args, indices=[0])[0]
 
     def _ask_masks(self) -> Sequence[Any]:
         return self.env.env_method("action_masks")

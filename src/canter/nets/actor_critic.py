@@ -10,14 +10,13 @@ from jax import Array
 
 from canter.core.errors import SettingError
 from canter.core.records import Arrays, Observation, Params
-from canter.core.settings import refuse_unknown, whole
 from canter.core.spaces import Layout
-from canter.nets.encoders import Encoder, UserEncoder, find_images
+from canter.nets.encoders import Encoder, UserEncoder, is_heavy, is_lone_cnn, make_encoder
 from canter.nets.heads import ActionHead
 from canter.nets.inputs import Inputs
-from canter.nets.layers import ACTIVATIONS, Dense, Initialiser, Mlp
-from canter.nets.lstm import Lstm
-from canter.nets.options import PolicyOptions
+from canter.nets.layers import Dense, Initialiser, Mlp
+from canter.nets.lstm import LstmStack, forget
+from canter.nets.options import RECURRENT, ActorCriticOptions
 from canter.nets.weights import Packing
 from canter.ops.distributions import Categorical
 
@@ -29,19 +28,18 @@ _LSTM_OPTIONS = ("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_cri
 class Memory(eqx.Module):
     """The LSTMs. State is (hidden, cell), each [..., layers, width], the actor's layers first."""
 
-    actor: tuple[Lstm, ...]
-    critic: tuple[Lstm, ...]
+    actor: LstmStack
+    critic: LstmStack | None
     bypass: Dense | None  # for a critic with no memory
 
-    def __init__(self, inputs: int, options: PolicyOptions, init: Initialiser) -> None:
+    def __init__(self, inputs: int, options: ActorCriticOptions, init: Initialiser) -> None:
         if options.shared_lstm and options.enable_critic_lstm:
             raise SettingError("shared_lstm=True needs enable_critic_lstm=False as well.")
         if options.shared_lstm and not options.share_features_extractor:
             raise SettingError("shared_lstm=True needs share_features_extractor=True.")
-        width = options.lstm_hidden_size
-        sizes = [inputs] + [width] * (options.n_lstm_layers - 1)
-        self.actor = tuple(Lstm(size, width, init) for size in sizes)
-        self.critic = tuple(Lstm(size, width, init) for size in sizes if options.enable_critic_lstm)
+        width, depth = options.lstm_hidden_size, options.n_lstm_layers
+        self.actor = LstmStack(inputs, width, depth, init)
+        self.critic = LstmStack(inputs, width, depth, init) if options.enable_critic_lstm else None
         plain = not (options.shared_lstm or options.enable_critic_lstm)
         self.bypass = Dense(inputs, width, Initialiser(init.generator, False)) if plain else None
 
@@ -49,20 +47,13 @@ class Memory(eqx.Module):
         self, features: Pair, state: Arrays, restart: Array | None = None
     ) -> tuple[Pair, Arrays]:
         """One step, or with `restart` a sequence: see `Lstm`."""
-        after: list[Pair] = []
-        outputs = []
-        for x, layers in zip(features, (self.actor, self.critic)):
-            for layer in layers:
-                hidden, cell = (part[..., len(after), :] for part in state)
-                after.append(layer(x, hidden, cell, restart))
-                x = after[-1][0]
-            outputs.append(x)
-        actor, critic = outputs
-        if self.bypass:
-            critic = self.bypass(critic)
-        elif not self.critic:
-            critic = jax.lax.stop_gradient(actor)
-        return (actor, critic), tuple(jnp.stack(parts, axis=-2) for parts in zip(*after))
+        depth = len(self.actor.layers)
+        actor, after = self.actor(features[0], tuple(x[..., :depth, :] for x in state), restart)
+        if self.critic is None:
+            critic = self.bypass(features[1]) if self.bypass else jax.lax.stop_gradient(actor)
+            return (actor, critic), after
+        critic, more = self.critic(features[1], tuple(x[..., depth:, :] for x in state), restart)
+        return (actor, critic), tuple(jnp.concatenate(pair, -2) for pair in zip(after, more))
 
 
 class ActorCritic(eqx.Module):
@@ -80,22 +71,19 @@ class ActorCritic(eqx.Module):
         inputs: Inputs,
         actions: Layout,
         sde: bool,
-        options: PolicyOptions,
+        options: ActorCriticOptions,
         init: Initialiser,
     ) -> None:
-        self.encoder = _encoder(name, inputs, options, init)
+        self.encoder = make_encoder(name, inputs, options, init)
         shared = options.share_features_extractor
-        self.critic_encoder = None if shared else _encoder(name, inputs, options, init)
+        self.critic_encoder = None if shared else make_encoder(name, inputs, options, init)
         size = self.encoder.outputs
         if "Lstm" in name:
             self.memory, size = Memory(size, options, init), options.lstm_hidden_size
         else:
-            options.refuse(_LSTM_OPTIONS, "a recurrent policy, such as 'MlpLstmPolicy'")
+            options.refuse(_LSTM_OPTIONS, RECURRENT)
             self.memory = None
-        lone_cnn = inputs.layout.is_plain and any(getattr(self.encoder, "cnns", ()))
-        default = [] if lone_cnn else [64, 64]
-        given = options.activation_fn
-        activation = ACTIVATIONS[given] if isinstance(given, str) else given
+        default, activation = [] if is_lone_cnn(self.encoder) else [64, 64], options.activation
         self.actor = Mlp(size, options.widths("pi", default), activation, init)
         self.critic = Mlp(size, options.widths("vf", default), activation, init)
         self.action = ActionHead(self.actor.outputs, actions, sde, options, init)
@@ -114,16 +102,6 @@ class ActorCritic(eqx.Module):
         return log_prob, entropy, self.values(features[1])
 
 
-def _encoder(name: str, inputs: Inputs, options: PolicyOptions, init: Initialiser) -> Any:
-    kwargs = options.features_extractor_kwargs
-    if options.features_extractor_class is not None:
-        return UserEncoder(options.features_extractor_class, kwargs, inputs, init)
-    images = find_images(name, inputs.layout, options.normalize_images)
-    key, width = ("features_dim", 512) if inputs.layout.is_plain else ("cnn_output_dim", 256)
-    refuse_unknown(kwargs, [key] if any(images) else [], "The built-in encoder")
-    return Encoder(inputs, images, whole(1)(key, kwargs.get(key, width)), init)
-
-
 class ActorCriticPolicy:
     """Pure functions of the flat weights. Extras are the raw samples that the learner judges."""
 
@@ -132,7 +110,7 @@ class ActorCriticPolicy:
         name: str,
         observations: Layout,
         actions: Layout,
-        options: PolicyOptions,
+        options: ActorCriticOptions,
         generator: np.random.Generator,
         *,
         normalize: bool,
@@ -144,13 +122,9 @@ class ActorCriticPolicy:
         self.packing = Packing(network)
         self.noise = network.action.noise
         self.input_dtypes = self.inputs.dtypes
-        memory = network.memory
-        layers = len(memory.actor) + len(memory.critic) if memory else 0
+        self.heavy = is_heavy(network.encoder, self.inputs)
+        memory, layers = network.memory, options.n_lstm_layers * (1 + options.enable_critic_lstm)
         self._state_shapes = [(layers, options.lstm_hidden_size)] * 2 if memory else []
-
-    @property
-    def recurrent(self) -> bool:
-        return bool(self._state_shapes)
 
     def initial_state(self, slots: int) -> Arrays:
         return tuple(np.zeros((slots, *shape), np.float32) for shape in self._state_shapes)
@@ -164,8 +138,7 @@ class ActorCriticPolicy:
         network = self.packing.module(params.weights)
         features = network.encode(self.inputs(observation.leaves, params))
         if network.memory:
-            kept = (~first).astype(jnp.float32)[:, None, None]
-            features, state = network.memory(features, tuple(part * kept for part in state))
+            features, state = network.memory(features, forget(state, first))
         return network, features, state
 
     def act(

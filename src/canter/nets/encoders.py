@@ -11,9 +11,11 @@ from gymnasium import spaces
 from jax import Array
 
 from canter.core.errors import SettingError, SettingTypeError, SpaceError, brief
+from canter.core.settings import refuse_unknown, whole
 from canter.core.spaces import Layout, Leaf, replace_leaves
 from canter.nets.inputs import Inputs
 from canter.nets.layers import Conv, Dense, Initialiser
+from canter.nets.lowering import operations
 
 # (channels, kernel, stride). The first is from Mnih et al. 2015, and needs 36 pixels a side.
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -117,11 +119,7 @@ class UserEncoder(eqx.Module):
                 f"features_extractor_class made {brief(self.module)}, whose weights JAX cannot "
                 "see, so they would never be trained. Derive its class from equinox.Module."
             )
-        example = [
-            jax.ShapeDtypeStruct((1, *(leaf.shape if leaf.is_numbers else (n,))), jnp.float32)
-            for leaf, n in zip(layout.leaves, inputs.sizes)
-        ]
-        features = jax.eval_shape(lambda leaves: _apply(self.module, layout, leaves), example)
+        features = jax.eval_shape(lambda x: _apply(self.module, layout, x), inputs.example())
         if len(getattr(features, "shape", ())) != 2:
             raise SettingError(
                 "The features extractor must return one vector for one observation; it returned "
@@ -131,6 +129,29 @@ class UserEncoder(eqx.Module):
 
     def __call__(self, leaves: Sequence[Array]) -> Array:
         return _apply(self.module, self.layout, leaves)
+
+
+def make_encoder(policy: str, inputs: Inputs, options: Any, init: Initialiser) -> Any:
+    kwargs = options.features_extractor_kwargs
+    if options.features_extractor_class is not None:
+        return UserEncoder(options.features_extractor_class, kwargs, inputs, init)
+    images = find_images(policy, inputs.layout, options.normalize_images)
+    key, width = ("features_dim", 512) if inputs.layout.is_plain else ("cnn_output_dim", 256)
+    refuse_unknown(kwargs, [key] if any(images) else [], "The built-in encoder")
+    return Encoder(inputs, images, whole(1)(key, kwargs.get(key, width)), init)
+
+
+def is_lone_cnn(encoder: Any) -> bool:
+    return isinstance(encoder, Encoder) and len(encoder.cnns) == 1 and encoder.cnns[0] is not None
+
+
+def is_heavy(encoder: Any, inputs: Inputs) -> bool:
+    """Whether it convolves. Its minibatches are then large, and on a CPU XLA's own convolution
+    runs several times slower inside a compiled loop: two reasons to drive the loop from Python."""
+    if isinstance(encoder, Encoder):
+        return any(encoder.cnns)
+    traced = jax.make_jaxpr(lambda leaves: encoder(leaves))(inputs.example())
+    return "conv_general_dilated" in operations(traced)
 
 
 def _is_turned(leaf: Leaf) -> bool:

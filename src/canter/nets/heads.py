@@ -10,7 +10,7 @@ from canter.core.errors import SettingError, brief
 from canter.core.records import Arrays, Noise
 from canter.core.spaces import Layout, Leaf
 from canter.nets.layers import Dense, Initialiser
-from canter.nets.options import PolicyOptions
+from canter.nets.options import ActorCriticOptions
 from canter.ops.distributions import Categorical, Gaussian, expln, tanh_log_slope
 
 
@@ -30,7 +30,7 @@ class ActionHead(eqx.Module):
     squash: bool = eqx.field(static=True)
 
     def __init__(
-        self, inputs: int, layout: Layout, sde: bool, options: PolicyOptions, init: Initialiser
+        self, inputs: int, layout: Layout, sde: bool, options: ActorCriticOptions, init: Initialiser
     ) -> None:
         _check(layout, sde, options)
         self.layout, self.sde = layout, sde
@@ -53,7 +53,7 @@ class ActionHead(eqx.Module):
         if not self.continuous:
             return gumbels
         shape = (len(self.dense.weight), self.continuous) if self.sde else (self.continuous,)
-        return (Noise("normal", shape, held=self.sde), *gumbels)
+        return (Noise("normal", shape, "rollout" if self.sde else "step"), *gumbels)
 
     def std(self) -> Array:
         assert self.log_std is not None
@@ -97,9 +97,8 @@ class ActionHead(eqx.Module):
             if leaf.is_box:
                 flat, at = samples[0][:, at : at + leaf.size], at + leaf.size
                 if self.squash:
-                    low, high = (np.float64(bound).ravel() for bound in (leaf.low, leaf.high))
-                    flat = jnp.tanh(flat) * np.float32((high - low) / 2)
-                    flat += np.float32((high + low) / 2)
+                    centre, radius = centre_and_radius(leaf)
+                    flat = jnp.tanh(flat) * radius + centre
             else:
                 flat = jnp.concatenate([next(blocks) for _ in leaf.blocks], axis=1)
             leaves.append(flat.reshape(len(flat), *leaf.shape))
@@ -118,6 +117,12 @@ class ActionHead(eqx.Module):
         return log_prob, entropy
 
 
+def centre_and_radius(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
+    """Of a bounded Box, flat."""
+    low, high = (np.asarray(bound, np.float64).ravel() / 2 for bound in (leaf.low, leaf.high))
+    return (high + low).astype(np.float32), (high - low).astype(np.float32)
+
+
 def _blocks(layout: Layout) -> list[tuple[Leaf, int, int]]:
     return [(leaf, *block) for leaf in layout.leaves if not leaf.is_box for block in leaf.blocks]
 
@@ -130,7 +135,7 @@ def _first_mean(leaf: Leaf) -> np.ndarray:
     )
 
 
-def _check(layout: Layout, sde: bool, options: PolicyOptions) -> None:
+def _check(layout: Layout, sde: bool, options: ActorCriticOptions) -> None:
     boxes = [leaf for leaf in layout.leaves if leaf.is_box]
     if sde and not boxes:
         raise SettingError(

@@ -36,6 +36,12 @@ class Inputs:
             floats[index] = jnp.clip((floats[index] - shift) * scale, -CLIP, CLIP)
         return floats
 
+    def example(self) -> list[np.ndarray]:
+        """What `__call__` makes of one observation, in shape and dtype."""
+        pairs = zip(self.layout.leaves, self.sizes)
+        shapes = (leaf.shape if leaf.is_numbers else (size,) for leaf, size in pairs)
+        return [np.zeros((1, *shape), np.float32) for shape in shapes]
+
     def _to_floats(self, leaf: Leaf, x: Array) -> Array:
         if leaf.is_numbers:
             scaled = self._normalize_images and self.is_image(leaf)

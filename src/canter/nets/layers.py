@@ -95,23 +95,50 @@ class Dense(eqx.Module):
         return _product(x, self.weight) + self.bias
 
 
+class LayerNorm(eqx.Module):
+    scale: Array
+    shift: Array
+
+    def __call__(self, x: Array) -> Array:
+        centred = x - x.mean(-1, keepdims=True)
+        spread = jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5)
+        return centred * spread * self.scale + self.shift
+
+
 class Mlp(eqx.Module):
-    """Hidden layers, each followed by the activation. There may be none."""
+    """Hidden layers, of which there may be none. Each is dense, dropout, norm, activation."""
 
     layers: tuple[Dense, ...]
+    norms: tuple[LayerNorm, ...]
     activation: Activation = eqx.field(static=True)
+    dropout: float = eqx.field(static=True)
     outputs: int = eqx.field(static=True)
 
     def __init__(
-        self, inputs: int, widths: Sequence[int], activation: Activation, init: Initialiser
+        self,
+        inputs: int,
+        widths: Sequence[int],
+        activation: Activation,
+        init: Initialiser,
+        norm: bool = False,
+        dropout: float = 0.0,
     ) -> None:
         sizes = [inputs, *widths]
         self.layers = tuple(Dense(m, n, init) for m, n in zip(sizes, widths))
-        self.activation, self.outputs = activation, sizes[-1]
+        ones: list[Any] = [np.ones(n, np.float32) for n in widths if norm]
+        self.norms = tuple(LayerNorm(one, 0 * one) for one in ones)
+        self.activation, self.dropout, self.outputs = activation, dropout, sizes[-1]
 
-    def __call__(self, x: Array) -> Array:
-        for layer in self.layers:
-            x = self.activation(layer(x))
+    def __call__(self, x: Array, key: Array | None = None) -> Array:
+        """Without a key, nothing is dropped."""
+        for index, layer in enumerate(self.layers):
+            x = layer(x)
+            if self.dropout and key is not None:
+                kept = jax.random.bernoulli(
+                    jax.random.fold_in(key, index), 1 - self.dropout, x.shape
+                )
+                x = x * kept / (1 - self.dropout)
+            x = self.activation(self.norms[index](x) if self.norms else x)
         return x
 
 

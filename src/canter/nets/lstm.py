@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from canter.core.records import Arrays
 from canter.nets.layers import Initialiser
 
 
@@ -33,6 +34,38 @@ class Lstm(eqx.Module):
         if restart is None:
             return _gate(gates + hidden @ self.hidden_weight, cell)
         return _unroll(self.hidden_weight, gates, hidden, cell, restart[..., None])
+
+
+class LstmStack(eqx.Module):
+    """Layers one on another. State is (hidden, cell), each [..., layers, width]."""
+
+    layers: tuple[Lstm, ...]
+
+    def __init__(self, inputs: int, width: int, depth: int, init: Initialiser) -> None:
+        self.layers = tuple(Lstm(width if index else inputs, width, init) for index in range(depth))
+
+    def __call__(
+        self, x: Array, state: Arrays, restart: Array | None = None
+    ) -> tuple[Array, Arrays]:
+        after = []
+        for index, layer in enumerate(self.layers):
+            x, cell = layer(x, state[0][..., index, :], state[1][..., index, :], restart)
+            after.append((x, cell))
+        return x, tuple(jnp.stack(parts, axis=-2) for parts in zip(*after))
+
+
+def forget(state: Arrays, first: Array) -> Arrays:
+    """Zero the state, [B, layers, width], of the rows whose episode has just begun."""
+    kept = (~first).astype(jnp.float32)[:, None, None]
+    return tuple(part * kept for part in state)
+
+
+def starting_from(state: Arrays, restart: Array) -> tuple[Arrays, Array]:
+    """The `state` and `restart` of a sequence that goes on from `state`, and restarts from zero."""
+    given = tuple(
+        jnp.zeros((len(restart), *x.shape)).at[0].set(x) for x in forget(state, restart[0])
+    )
+    return given, jnp.asarray(restart).at[0].set(True)
 
 
 def _gate(gates: Array, cell: Array) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """Optimisers over one flat vector of weights. Named ones follow PyTorch's rules and defaults."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -128,19 +129,30 @@ class Optimiser:
     def _view(self, flat: Any) -> Any:
         return flat if self._flat else self._packing.arrays(flat)
 
-    def initial_state(self, weights: np.ndarray) -> Arrays:
+    def initial_state(self) -> Arrays:
         def leaves(weights: Array) -> list[Array]:
             return jax.tree.leaves(self._rule(1.0).init(self._view(weights)))
 
         # As NumPy arrays, which is how a loaded model has them: both then compile alike.
-        return tuple(np.asarray(leaf) for leaf in jax.jit(leaves)(weights))
+        return tuple(np.asarray(leaf) for leaf in jax.jit(leaves)(self._packing.initial))
+
+    @functools.cached_property
+    def _structure(self) -> Any:
+        def init(weights: Array) -> Any:
+            return self._rule(1.0).init(self._view(weights))
+
+        return jax.tree.structure(jax.eval_shape(init, self._packing.initial))
+
+    @property
+    def size(self) -> int:
+        """The number of arrays in its state."""
+        return self._structure.num_leaves
 
     def step(
         self, weights: Array, state: Arrays, gradient: Array, learning_rate: Array
     ) -> tuple[Array, Arrays]:
         rule, view = self._rule(learning_rate), self._view(weights)
-        structure = jax.tree.structure(jax.eval_shape(rule.init, view))
-        before = jax.tree.unflatten(structure, state)
+        before = jax.tree.unflatten(self._structure, state)
         updates, after = rule.update(self._view(gradient), before, view)
         flat = updates if self._flat else jnp.concatenate([x.ravel() for x in updates])
         return weights + flat, tuple(jax.tree.leaves(after))

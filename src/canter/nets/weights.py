@@ -33,5 +33,7 @@ class Packing(Generic[Module]):
     def named(self, flat: Any) -> dict[str, np.ndarray]:
         return dict(zip(self.shapes, self.arrays(np.array(flat))))
 
-    def pack(self, named: Mapping[str, Any]) -> np.ndarray:
-        return np.concatenate([np.asarray(named[name], np.float32).ravel() for name in self.shapes])
+    def pack(self, named: Mapping[str, Any], prefix: str = "") -> np.ndarray:
+        return np.concatenate(
+            [np.asarray(named[prefix + name], np.float32).ravel() for name in self.shapes]
+        )

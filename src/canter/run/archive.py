@@ -1,4 +1,4 @@
-"""The model file: a zip of JSON and safetensors. Reading one runs none of it."""
+"""Model and replay files: a zip of JSON and safetensors. Reading one runs none of it."""
 
 import json
 import math
@@ -9,35 +9,37 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from canter.core.errors import FormatError, StorageError
+from canter.core.errors import FormatError, SettingTypeError, StorageError, brief
 from canter.core.files import replacing
 from canter.core.records import State
 
-FORMAT = "canter-model"
-VERSION = 1
+VERSIONS = {"model": 1, "replay": 1}  # of each kind of file
 
-_TREE, _ARRAYS = "model.json", "arrays.safetensors"
+_ARRAYS = "arrays.safetensors"
 
 
-def write(path: Path, state: State) -> None:
+def write(path: Path, state: State, kind: str = "model") -> None:
     arrays: dict[str, np.ndarray] = {}
-    tree = {"format": FORMAT, "version": VERSION, **_encode(state, "", arrays)}
-    members = {_TREE: json.dumps(tree, allow_nan=False), _ARRAYS: safetensors.numpy.save(arrays)}
+    tree = {"format": f"canter-{kind}", "version": VERSIONS[kind], **_encode(state, "", arrays)}
+    members = {
+        f"{kind}.json": json.dumps(tree, allow_nan=False),
+        _ARRAYS: safetensors.numpy.save(arrays),
+    }
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, data in members.items():
             archive.writestr(name, data)  # type: ignore[arg-type]
 
 
-def read(path: Path) -> State:
+def read(path: Path, kind: str = "model") -> State:
     try:
         with zipfile.ZipFile(path) as archive:
             _check_members(archive, path)
-            tree = json.loads(archive.read(_TREE))
-            if tree.pop("format") != FORMAT:
-                raise FormatError(f"{path} is not a Canter model.")
-            if (version := tree.pop("version")) > VERSION:
+            tree = json.loads(archive.read(f"{kind}.json"))
+            if tree.pop("format") != f"canter-{kind}":
+                raise FormatError(f"{path} is not a Canter {kind}.")
+            if (version := tree.pop("version")) > (newest := VERSIONS[kind]):
                 raise FormatError(
-                    f"{path} has format version {version}, and this Canter reads up to {VERSION}. "
+                    f"{path} has format version {version}, and this Canter reads up to {newest}. "
                     "Upgrade Canter."
                 )
             return _decode(tree, safetensors.numpy.load(archive.read(_ARRAYS)))
@@ -46,12 +48,12 @@ def read(path: Path) -> State:
     except PermissionError as error:
         raise StorageError(f"Could not read {path}: {error.strerror}.") from None
     except Exception as error:  # each parser has errors of its own, and all mean the same
-        raise damaged(path, error) from None
+        raise damaged(path, error, kind) from None
 
 
-def damaged(path: Path, cause: Exception) -> FormatError:
+def damaged(path: Path, cause: Exception, kind: str = "model") -> FormatError:
     return FormatError(
-        f"{path} is damaged or is not a Canter model ({type(cause).__name__}: {cause}). "
+        f"{path} is damaged or is not a Canter {kind} ({type(cause).__name__}: {cause}). "
         "Use another copy, or an earlier checkpoint."
     )
 
@@ -68,7 +70,7 @@ def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     """JSON for any state. What JSON lacks becomes an object with one key that starts with $."""
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         arrays[name] = np.asarray(value, value.dtype.newbyteorder("="), order="C")
         return {"$array": name}
     if isinstance(value, float) and not math.isfinite(value):
@@ -80,7 +82,12 @@ def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
         if all(isinstance(key, str) and key.isidentifier() for key in value):
             return {key: _encode(item, f"{name}/{key}", arrays) for key, item in value.items()}
         return {"$dict": _encode([list(pair) for pair in value.items()], name, arrays)}
-    return value
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise SettingTypeError(
+        f"{brief(value)} cannot be saved (it is at {name}): a file holds only numbers, text, "
+        "arrays, lists and dicts."
+    )
 
 
 def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:

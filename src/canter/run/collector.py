@@ -1,7 +1,8 @@
 """Acting in environments until a chunk is full. It can stop after any step, and go on."""
 
+import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ import numpy as np
 from canter.core import seeds
 from canter.core.errors import NonFiniteError
 from canter.core.protocols import Policy
-from canter.core.records import Chunk, Collect, Observation, Params, Progress, State
+from canter.core.records import Chunk, Collect, Noise, Observation, Params, Progress, State
 from canter.envs.actions import action_decoder
 from canter.envs.slots import Envs
 from canter.run.forward import Forward
+from canter.run.scripts import Script
 
 
 class Collector:
@@ -27,25 +29,28 @@ class Collector:
         self.filled = 0  # steps taken in the chunk, and so the row of the present observation
         self._open = False  # the chunk has been begun and not handed over
         self._state = policy.initial_state(envs.count)
-        self._noise: list[np.ndarray] = []  # [draw, slot, ...]
-        self._holds: list[int] = []  # the steps that each draw lasts
+        # For each of the policy's noises, [draw, slot, ...]
+        self._noise = [np.zeros((1, envs.count, *n.shape), np.float32) for n in policy.noise]
+        self._hold = 1  # the steps that a draw for the rollout lasts
         self._forward: Forward | None = None
 
     def fill(
-        self, job: Collect, params: Params, progress: Progress, *, pause: bool
+        self, job: Collect, params: Params, progress: Progress, script: Script, *, pause: bool
     ) -> Iterator[None]:
         """Fill `chunk`, or finish an unfinished one. With `pause`, yield after every step."""
         if not self._open:
             self._begin(job, params)
-        envs, chunk, decode = self._envs, self.chunk, self._decode
+        envs, chunk, decode, at = self._envs, self.chunk, self._decode, self.filled
         act = self._compiled(chunk.params).bind(chunk.params)
-        stored = chunk.action + chunk.extras
-        columns = [*chunk.inputs(), *map(_held, self._noise, self._holds)]
-        rows = itertools.islice(enumerate(zip(*columns)), self.filled, len(chunk.reward))
+        stored, infos = chunk.action + chunk.extras, chunk.infos
+        columns = [column[at:] for column in chunk.inputs()] if at else chunk.inputs()
+        noise = map(self._rows, self._policy.noise, self._noise)
         state_at = len(chunk.action)
         extras_at = state_at + len(self._state)
-        envs.steps = progress.steps
-        for t, inputs in rows:
+        envs.steps, episodes, scripted_until = progress.steps, job.episodes, job.scripted_until
+        for t, inputs in zip(range(at, len(chunk.reward)), zip(*columns, *noise)):
+            if episodes and progress.rollout_episodes >= episodes:
+                break
             results = act(*self._state, *inputs)
             try:
                 action = decode(results)
@@ -54,20 +59,45 @@ class Collector:
                     f"At step {envs.steps:,} the policy gave {error} for {envs.name}: its network "
                     "overflowed. Try normalize=True or a lower learning_rate."
                 ) from None
+            if envs.steps < scripted_until:
+                action = script(chunk, t, self._generators)
             for column, values in zip(stored, action + results[extras_at:]):
                 column[t] = values
             envs.step(action, chunk, t)
             self._state, self.filled = results[state_at:extras_at], t + 1
             progress.steps = envs.steps
+            if episodes:
+                progress.rollout_episodes += int((chunk.terminated[t] | chunk.truncated[t]).sum())
+            if infos is not None:
+                infos.append([copy.deepcopy(envs.info(slot)) for slot in range(envs.count)])
             if pause:
                 yield
         self._open = False
+
+    def taken(self) -> Chunk:
+        """The steps that were filled."""
+        whole = self.filled == len(self.chunk.reward)
+        return self.chunk if whole else self.chunk.part(0, self.filled)
+
+    def _rows(self, noise: Noise, draws: np.ndarray) -> Iterable[np.ndarray]:
+        """The noise of each step still to come."""
+        if noise.held == "step":
+            return draws[self.filled :]
+        if noise.held == "rollout":
+            return (draws[t // self._hold] for t in itertools.count(self.filled))
+        return self._by_episode(noise, draws[0])
+
+    def _by_episode(self, noise: Noise, present: np.ndarray) -> Iterator[np.ndarray]:
+        while True:
+            for slot in self.chunk.first[self.filled].nonzero()[0]:
+                present[slot] = noise.draw([self._generators[slot]], 1)[0, 0]
+            yield present
 
     def _compiled(self, params: Params) -> Forward:
         if self._forward is None:
             policy, (leaves, mask) = self._policy, self.chunk.observation
             cast = tuple(x[0].astype(dtype) for x, dtype in zip(leaves, policy.input_dtypes))
-            noise = [np.zeros((self._envs.count, *n.shape), np.float32) for n in policy.noise]
+            noise = [draws[0] for draws in self._noise]
             observation = Observation(cast, None if mask is None else mask[0])
             inputs = (self._state, observation, self.chunk.first[0], tuple(noise))
             self._forward = Forward(policy.act, params, inputs, self._device)
@@ -76,16 +106,15 @@ class Collector:
     def _begin(self, job: Collect, params: Params) -> None:
         chunk = self.chunk
         chunk.rewind(self.filled)
-        if len(chunk.reward) != job.steps or not chunk.extras:
+        if len(chunk.reward) != job.steps or chunk.params is None:
             chunk = self._resized(job.steps, params)
-        self.chunk = chunk._replace(state=self._state, params=params)
+        self.chunk = Chunk(*chunk[:-3], self._state, params, [] if job.keep_infos else None)
         self.filled, self._open = 0, True
-        hold = job.hold_noise if job.hold_noise > 0 else job.steps
-        self._holds = [hold if noise.held else 1 for noise in self._policy.noise]
-        self._noise = [
-            noise.draw(self._generators, -(-job.steps // hold))
-            for noise, hold in zip(self._policy.noise, self._holds)
-        ]
+        self._hold = job.hold_noise if job.hold_noise > 0 else job.steps
+        for index, noise in enumerate(self._policy.noise):
+            if noise.held != "episode":
+                count = job.steps if noise.held == "step" else -(-job.steps // self._hold)
+                self._noise[index] = noise.draw(self._generators, count, job.epsilon)
 
     def _resized(self, steps: int, params: Params) -> Chunk:
         chunk = self._opened_at(steps, 0)
@@ -108,8 +137,8 @@ class Collector:
             "open": self._open,
             "filled": self.filled if self._open else 0,
             "state": [np.array(part) for part in self._state],
-            "noise": list(self._noise) if self._open else [],
-            "holds": list(self._holds),
+            "noise": [np.array(draws if self._open else draws[:1]) for draws in self._noise],
+            "hold": self._hold,
         }
 
     def set_state(self, state: State) -> bool:
@@ -123,10 +152,5 @@ class Collector:
             generator.bit_generator.state = saved
         self.chunk, self._open, self.filled = chunk, state["open"], state["filled"]
         self._state = tuple(state["state"])
-        self._noise, self._holds = list(state["noise"]), list(state["holds"])
+        self._noise, self._hold = [np.array(draws) for draws in state["noise"]], state["hold"]
         return True
-
-
-def _held(draws: np.ndarray, hold: int) -> Any:
-    """One row for each step."""
-    return draws if hold == 1 else (row for row in draws for _ in range(hold))

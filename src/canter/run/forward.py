@@ -36,7 +36,7 @@ class Forward:
         return self._lowered is not None
 
     def bind(self, params: Params) -> Callable[..., Arrays]:
-        bound = (params.weights, *params.shifts, *params.scales)
+        bound = (params.weights, *params.shifts, *params.scales, *params.others)
         return self._lowered(*bound) if self._lowered else self._bind_compiled(bound)
 
     def _bind_compiled(self, bound: Arrays) -> Callable[..., Arrays]:

@@ -9,14 +9,16 @@ import jax
 import numpy as np
 
 from canter.core.errors import NonFiniteError, warn
-from canter.core.protocols import Algorithm, LearnerState
+from canter.core.protocols import Algorithm, LearnerState, Store
 from canter.core.records import Arrays, Collect, Params, Progress, State, Update
 from canter.data.normaliser import Normaliser
 from canter.envs.slots import Envs
 from canter.run.collector import Collector
+from canter.run.scripts import Script
 
 
 class Event(enum.Enum):
+    # The first three come only to a listener that watches steps.
     COLLECTING = enum.auto()
     STEPPED = enum.auto()
     COLLECTED = enum.auto()
@@ -27,24 +29,32 @@ class Trainer:
     """Holds all that a run has learnt and counted. Its state is whole at every event."""
 
     def __init__(
-        self, algorithm: Algorithm, normaliser: Normaliser | None, seed: int, device: Any
+        self,
+        algorithm: Algorithm,
+        store: Store,
+        normaliser: Normaliser | None,
+        script: Script,
+        seed: int,
+        device: Any,
     ) -> None:
-        self.algorithm, self.normaliser, self.seed = algorithm, normaliser, seed
-        self.device = device
+        self.algorithm, self.store, self.normaliser = algorithm, store, normaliser
+        self.script, self.seed, self.device = script, seed, device
         self.progress = Progress()
         self.metrics: Callable[[], dict[str, float]] = dict  # of the last update
         self.collector: Collector | None = None
-        self._store = algorithm.make_store(seed)
         self._starts = 0
         self._saved_collector: State | None = None  # loaded, and waiting for environments
         self._optimiser: Arrays | None = None
         self.set_weights(algorithm.initial_weights())
 
-    def set_weights(self, weights: Any) -> None:
-        """Publish these weights, with the observation statistics as they now are."""
-        self._weights = weights if isinstance(weights, jax.Array) else self._put(weights)
-        statistics = self.normaliser.shifts_and_scales() if self.normaliser else ()
-        self.params = Params(np.asarray(weights), *statistics)
+    def set_weights(self, weights: Arrays) -> None:
+        self._publish(self._put(tuple(weights)))
+
+    def _publish(self, weights: Arrays) -> None:
+        """Act with these from now on, and with the observation statistics as they now are."""
+        shifts, scales = self.normaliser.shifts_and_scales() if self.normaliser else ((), ())
+        self.weights = weights
+        self.params = Params(np.asarray(weights[0]), shifts, scales, weights[1:])
 
     @property
     def optimiser(self) -> Arrays:
@@ -59,11 +69,16 @@ class Trainer:
     def _put(self, tree: Any) -> Any:
         return jax.device_put(tree, self.device)
 
+    @property
+    def moment(self) -> tuple[int, ...]:
+        """Equal for two trainers only if their stores were last fed the same chunk of one run."""
+        return self.seed, self._starts, self.progress.lifetime
+
     def leave_episodes(self) -> None:
         """Drop the running episodes and any rollout not yet learnt from. The weights stay."""
         self.collector = self._saved_collector = None
-        self._store.clear()
-        self.progress.chunks = self.progress.iterations
+        self.store.interrupt()
+        self.progress.end_iteration()
         if self.normaliser:
             self.normaliser.restart()
 
@@ -94,63 +109,78 @@ class Trainer:
         return self.collector.get_state() if self.collector else self._saved_collector
 
     def _new_collector(self, envs: Envs, starts: int) -> Collector:
-        return Collector(envs, self.algorithm.policy, self.seed, starts, self.device)
+        return Collector(envs, self.algorithm.behaviour, self.seed, starts, self.device)
 
     def run(self, *, watch_steps: bool) -> Generator[Event, None, None]:
         """Go on until the plan is done. A listener stops the run by no longer iterating."""
+        progress, plan = self.progress, self.algorithm.next
+        progress.stored = self.store.added
         try:
             while True:
-                command = self.algorithm.next(self.progress)
+                command = plan(progress)
                 if isinstance(command, Collect):
-                    yield from self._collect(watch_steps)
+                    if watch_steps and not progress.rollout_steps:
+                        yield Event.COLLECTING
+                        command = plan(progress)  # the listener may have changed a setting
+                    yield from self._collect(command, watch_steps)
                 elif isinstance(command, Update):
                     self._update(command)
-                    yield Event.UPDATED
+                    if command.last:
+                        yield Event.UPDATED
                 else:
                     return
         except (Exception, KeyboardInterrupt):
             self.leave_episodes()  # some slots may have stepped and others not
             raise
 
-    def _collect(self, watch_steps: bool) -> Generator[Event, None, None]:
-        collector = self.collector
-        yield Event.COLLECTING
-        job = self.algorithm.next(self.progress)  # again: a listener may have changed a setting
-        assert collector is not None and isinstance(job, Collect)
-        for _ in collector.fill(job, self.params, self.progress, pause=watch_steps):
+    def _collect(self, job: Any, watch_steps: bool) -> Generator[Event, None, None]:
+        collector, progress = self.collector, self.progress
+        assert collector is not None
+        for _ in collector.fill(job, self.params, progress, self.script, pause=watch_steps):
             yield Event.STEPPED
+        chunk = collector.taken()
         if self.normaliser:
-            self.normaliser.observe(collector.chunk, self.algorithm.config.gamma)
-        self._store.add(collector.chunk)
-        self.progress.chunks += 1
-        yield Event.COLLECTED
+            self.normaliser.observe(chunk, self.algorithm.config.gamma)
+        self.store.add(chunk)
+        steps = chunk.valid.tobytes().count(1)
+        progress.rollout_steps += steps
+        progress.lifetime += steps
+        progress.stored = self.store.added
+        progress.due = progress.rollout_episodes >= job.episodes
+        if progress.due and watch_steps:
+            yield Event.COLLECTED
 
     def _update(self, request: Update) -> None:
-        progress, normaliser = self.progress, self.normaliser
-        state = LearnerState(self._weights, self.optimiser)
-        reward_scale = normaliser.reward_scale if normaliser else None
-        outcome = self.algorithm.update(state, self._store.sample(request), progress, reward_scale)
-        if outcome.fault:
-            raise NonFiniteError(
-                f"The loss was not finite in the update at step {progress.steps:,}; its source "
-                f"is the {outcome.fault}. The weights are those of the last good update. Try a "
-                "lower learning_rate, or normalize=True if rewards or observations are large."
-            )
-        if normaliser:
-            normaliser.merge()
-        self._optimiser = outcome.state.optimiser
-        self.set_weights(outcome.state.weights)
-        self.metrics = outcome.metrics
-        progress.iterations += 1
-        progress.updates += outcome.updates
-        progress.gradient_steps += outcome.gradient_steps
+        progress, normaliser, weights = self.progress, self.normaliser, self.weights
+        if request.minibatches:
+            state, batch = LearnerState(weights, self.optimiser), self.store.sample(request)
+            reward_scale = normaliser.reward_scale if normaliser else None
+            outcome = self.algorithm.update(state, batch, progress, self.params, reward_scale)
+            if outcome.fault:
+                raise NonFiniteError(
+                    f"The loss was not finite in the update at step {progress.steps:,}; its source "
+                    f"is the {outcome.fault}. The weights are those of the last good update. Try a "
+                    "lower learning_rate, or normalize=True if rewards or observations are large."
+                )
+            if outcome.errors is not None:
+                self.store.feedback(batch, outcome.errors)
+            (weights, self._optimiser), self.metrics = outcome.state, outcome.metrics
+            progress.updates += outcome.updates
+            progress.gradient_steps += outcome.gradient_steps
+            progress.minibatches += request.minibatches
+        if request.last:
+            if normaliser:
+                normaliser.merge()
+            progress.iterations += 1
+            progress.end_iteration()
+        self._publish(weights)
 
     def get_state(self) -> State:
         """All but the weights and the optimiser, which are read and set by name."""
         return {
             "progress": dataclasses.asdict(self.progress),
             "normaliser": self.normaliser and self.normaliser.get_state(),
-            "store": self._store.get_state(),
+            "store": self.store.get_state(),
             "starts": self._starts,
             "collector": self._collector_state(),
         }
@@ -159,11 +189,6 @@ class Trainer:
         self.progress = Progress(**state["progress"])
         if self.normaliser:
             self.normaliser.set_state(state["normaliser"])
-        self._store.set_state(state["store"])
+        self.store.set_state(state["store"])
         self._starts = state["starts"]
         self.collector, self._saved_collector = None, state["collector"]
-
-    def reseed(self, seed: int) -> None:
-        """Take all random numbers from another root from now on."""
-        self.leave_episodes()
-        self.seed, self._store = seed, self.algorithm.make_store(seed)

@@ -1,0 +1,65 @@
+"""A compiled call that takes its small host arrays as one."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+Hyper = Mapping[str, Any]
+"""Numbers that may change without a new compilation. A name that is absent is switched off."""
+
+_SMALL = 8192  # elements
+
+
+def _narrow(dtype: np.dtype) -> Any:
+    """JAX would wrap 64-bit integers round. Labels are small enough to be exact as float32."""
+    return dtype if dtype.itemsize == 1 or dtype == np.int32 else np.float32
+
+
+def narrowed(array: np.ndarray) -> np.ndarray:
+    return array.astype(_narrow(array.dtype), copy=False)
+
+
+class Bundled:
+    """`function(hyper, on_device, on_host, *static)`, compiled.
+
+    Each NumPy argument of a compiled call costs several microseconds, and a dozen cost as much as
+    a small update. So the numbers and the small arrays travel in one float32 vector.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._compiled: dict[tuple, Callable[..., Any]] = {}
+
+    def __call__(self, hyper: Hyper, on_device: Any, on_host: Any, *static: Any) -> Any:
+        arrays, structure = jax.tree_util.tree_flatten(on_host)
+        key = (structure, static, *hyper, *[array.shape for array in arrays])
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            compiled = self._compiled[key] = self._compile(tuple(hyper), structure, arrays, static)
+        return compiled(hyper, on_device, arrays)
+
+    def _compile(
+        self, names: tuple[str, ...], structure: Any, example: list[np.ndarray], static: tuple
+    ) -> Callable[..., Any]:
+        kinds = [(array.shape, array.size, _narrow(array.dtype)) for array in example]
+        small = [index for index, array in enumerate(example) if array.size <= _SMALL]
+        large = [index for index, array in enumerate(example) if array.size > _SMALL]
+
+        @jax.jit
+        def unbundled(vector: Any, on_device: Any, *apart: Any) -> Any:
+            arrays, at = dict(zip(large, apart)), len(names)
+            for index in small:
+                shape, size, dtype = kinds[index]
+                arrays[index], at = vector[at : at + size].reshape(shape).astype(dtype), at + size
+            on_host = jax.tree.unflatten(structure, [arrays[index] for index in sorted(arrays)])
+            hyper = {name: vector[index] for index, name in enumerate(names)}
+            return self._function(hyper, on_device, on_host, *static)
+
+        def call(hyper: Hyper, on_device: Any, arrays: list[np.ndarray]) -> Any:
+            parts: Any = [list(hyper.values()), *[arrays[index] for index in small]]
+            vector = np.concatenate(parts, axis=None, dtype=np.float32, casting="unsafe")
+            return unbundled(vector, on_device, *[narrowed(arrays[index]) for index in large])
+
+        return call

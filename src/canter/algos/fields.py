@@ -1,0 +1,65 @@
+"""Settings that several algorithms have, each with its own default."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from canter.core.schedules import Schedule, schedule
+from canter.core.settings import (
+    Settings,
+    flag,
+    limit,
+    nested,
+    one_of,
+    optional,
+    real,
+    setting,
+    whole,
+)
+from canter.nets.options import POLICIES, PolicyOptions
+
+
+def policy(names: tuple[str, ...]) -> Any:
+    return setting("auto", one_of(*names), "The kind of network.", fixed=True)
+
+
+def learning_rate(default: float) -> Any:
+    return setting(default, schedule(real(0)), "The optimiser's step size: a number or a schedule.")
+
+
+def batch_size(default: int) -> Any:
+    return setting(default, whole(1), "Items in a minibatch.")
+
+
+def max_grad_norm(default: float | None) -> Any:
+    return setting(default, limit, "Longer gradients are scaled down to this norm; None for none.")
+
+
+def use_sde() -> Any:
+    return setting(False, flag, "Explore with gSDE, not step-wise noise.", fixed=True)
+
+
+def sde_sample_freq() -> Any:
+    def check(name: str, value: Any) -> int:
+        return whole(-1)(name, value) or -1
+
+    return setting(-1, check, "Steps between draws of gSDE's noise; -1 for once a rollout.")
+
+
+def use_masking() -> Any:
+    help = "Obey action masks. By default, whenever the environment offers them."
+    return setting(None, optional(flag), help, fixed=True)
+
+
+def policy_kwargs(options: type[PolicyOptions]) -> Any:
+    return setting(None, nested(options), "The network and the optimiser.", fixed=True)
+
+
+@dataclass(frozen=True)
+class Config(Settings):
+    policy: str = policy(POLICIES)
+    learning_rate: Schedule = learning_rate(3e-4)
+    gamma: float = setting(0.99, real(0, 1), "The discount.")
+
+    @property
+    def recurrent(self) -> bool:
+        return "Lstm" in self.policy

@@ -1,0 +1,300 @@
+"""What the off-policy algorithms share: the plan, and the compiled loop over minibatches.
+
+An algorithm supplies its networks and a `Rule`: one gradient step on one minibatch.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from canter.algos.bundle import Bundled, Hyper
+from canter.core.protocols import LearnerState, Outcome
+from canter.core.records import Arrays, Collect, Done, Params, Progress, Replayed, Update
+from canter.core.schedules import value_at
+from canter.data.replay import Replay
+from canter.data.ring import Shape
+from canter.nets.exploration import Explorable, Explorer
+from canter.nets.inputs import CLIP
+from canter.nets.optimisers import Optimiser, clip_by_norm
+from canter.nets.weights import Packing
+
+_EPISODE_CHUNK = 1000  # steps collected at a time when a rollout is measured in episodes
+_BLOCK = 64  # most gradient steps in one compiled call
+_PRIORITISED_BLOCK = 8  # fewer, since priorities are refreshed only between calls
+_ADAPT_EVERY = 10  # gradient steps between two changes of the parameter noise's sigma
+SKIPPED = np.finfo(np.float32).min
+_KEY = (2,)  # the bits of two normal numbers make a JAX key
+
+
+class Minibatch(NamedTuple):
+    data: Any  # Transitions or Sequences, with the rewards scaled
+    weights: Any  # importance weights, or 1
+    noise: Arrays  # as the rule asked for
+    key: Any  # or None, if the rule needs none
+    params: Params  # for the observation statistics
+    gates: Mapping[str, Any]  # which of the rule's occasional parts run now
+
+
+class Descent:
+    """The learner's state inside a gradient step, with each network's weights under its name."""
+
+    def __init__(
+        self, names: Sequence[str], optimisers: Mapping[str, Optimiser], state: LearnerState
+    ) -> None:
+        self.weights, self._optimisers = dict(zip(names, state.weights)), optimisers
+        arrays = iter(state.optimiser)
+        self._moments = {k: tuple(itertools.islice(arrays, o.size)) for k, o in optimisers.items()}
+
+    def minimise(
+        self, name: str, loss: Callable[[Array], tuple], hyper: Hyper
+    ) -> tuple[Array, Any]:
+        """Take one step on a network's weights. `loss` returns its value, and anything else."""
+        found, gradient = jax.value_and_grad(loss, has_aux=True)(self.weights[name])
+        if "max_grad_norm" in hyper:
+            gradient = clip_by_norm(gradient, hyper["max_grad_norm"])
+        self.weights[name], self._moments[name] = self._optimisers[name].step(
+            self.weights[name], self._moments[name], gradient, hyper["learning_rate"]
+        )
+        return found
+
+    def follow(self, name: str, tau: Array) -> None:
+        """Move a network's target toward it."""
+        target = f"{name}_target"
+        self.weights[target] = (1 - tau) * self.weights[target] + tau * self.weights[name]
+
+    def when(self, gate: Any, part: Callable[[], tuple], skipped: tuple = ()) -> tuple:
+        """Run `part`, which changes this state, only if the gate is open."""
+        if isinstance(gate, bool):
+            return part() if gate else skipped
+        before = self.weights, self._moments
+
+        def run() -> tuple:
+            self.weights, self._moments = map(dict, before)
+            return part(), self.weights, self._moments
+
+        found, weights, moments = jax.lax.cond(gate, run, lambda: (skipped, *before))
+        self.weights, self._moments = (
+            {k: new[k] for k in old} for new, old in zip((weights, moments), before)
+        )
+        return found
+
+    def state(self) -> LearnerState:
+        return LearnerState(tuple(self.weights.values()), sum(self._moments.values(), ()))
+
+
+class Rule(Protocol):
+    policy: Any  # an Explorable
+    packings: dict[str, Packing]  # the acting network first; "x_target" starts as a copy of "x"
+    needs_key: bool
+
+    def noise(self, rows: int) -> tuple[tuple[int, ...], ...]:
+        """The shapes of the normal numbers that a step needs."""
+
+    def step(
+        self, descent: Descent, batch: Minibatch, hyper: Hyper
+    ) -> tuple[dict[str, Array], Array]:
+        """Returns the log's terms, and each item's error. A term whose gate is shut is SKIPPED."""
+
+
+class OffPolicy:
+    """An `Algorithm`, assembled from a config and a rule."""
+
+    def __init__(self, config: Any, rule: Rule) -> None:
+        """`config` is a `ReplayConfig`."""
+        self.config = config
+        self._rule, self.policy = rule, rule.policy
+        policy: Explorable = rule.policy
+        self.behaviour = Explorer(
+            policy,
+            getattr(config, "action_noise", None),
+            param_noise=bool(config.param_noise),
+            keep_state=config.recurrent and config.stored_state,
+        )
+        packings = dict(rule.packings)
+        options = config.policy_kwargs
+        self._optimisers = {
+            name: Optimiser(options.optimizer_class or "adam", options.optimizer_kwargs, packing)
+            for name, packing in packings.items()
+            if not name.endswith("_target")
+        }
+        if config.param_noise:
+            sigma = np.array([config.param_noise_sigma], np.float32)
+            packings["param_noise"] = Packing({"sigma": sigma})
+        self._names = list(packings)
+        self.packings = [(f"{name}.", packing) for name, packing in packings.items()]
+        self._run = Bundled(self._minibatches)
+        self._adapt = Bundled(self._adapt_sigma)
+        self._follow = jax.jit(lambda target, weights, tau: (1 - tau) * target + tau * weights)
+        self._terms: list[str] = []  # their names, known once the step has been traced
+
+    def make_store(self, seed: int, shape: Shape) -> Replay:
+        return self.config.replay(seed, shape)
+
+    def initial_weights(self) -> Arrays:
+        return tuple(packing.initial for _, packing in self.packings)
+
+    def initial_optimiser(self) -> Arrays:
+        return sum((optimiser.initial_state() for optimiser in self._optimisers.values()), ())
+
+    def epsilon(self, progress: Progress) -> float:
+        """For `predict`: as training last had it, and none before any training."""
+        return self.config.epsilon(progress) if progress.budget else 0.0
+
+    def next(self, progress: Progress) -> Collect | Update | Done:
+        config = self.config
+        if progress.due:
+            return self._next_update(progress)
+        if progress.steps >= progress.budget:
+            return Done()
+        episodes, filling = config.episodes, progress.stored < config.learning_starts
+        return Collect(
+            _EPISODE_CHUNK if episodes else config.train_freq,
+            config.hold_noise,
+            episodes,
+            config.epsilon(progress),
+            config.learning_starts if filling and config.scripted_start else 0,
+            config.replay_buffer_kwargs.copy_info_dict,
+        )
+
+    def _next_update(self, progress: Progress) -> Update:
+        config = self.config
+        total = progress.rollout_steps if config.gradient_steps < 0 else config.gradient_steps
+        left = total - progress.minibatches
+        if left <= 0 or progress.stored <= config.learning_starts:
+            return Update(minibatches=0)
+        # Few shapes must serve the whole run, though the steps in a rollout may vary.
+        usual = total
+        if config.gradient_steps < 0:
+            usual = _BLOCK if config.episodes else 1 << (total - 1).bit_length()
+        most = 1 if self.policy.heavy else _PRIORITISED_BLOCK if config.prioritized else _BLOCK
+        block = min(usual, most)
+        beta = (
+            value_at("priority_beta", config.priority_beta, progress, 1)
+            if config.prioritized
+            else 1
+        )
+        noise = self._rule.noise(config.batch_size)
+        if self._rule.needs_key or config.param_noise:
+            noise = (*noise, _KEY)
+        count = min(left, block)
+        return Update(
+            config.batch_size, count == left, 1, None, count, block, config.gamma, beta, noise
+        )
+
+    def update(
+        self,
+        state: LearnerState,
+        batch: Replayed,
+        progress: Progress,
+        params: Params,
+        reward_scale: float | None,
+    ) -> Outcome:
+        config, before, count = self.config, state, len(batch.numbers)
+        hyper = config.hyperparameters(progress)
+        if reward_scale is not None:
+            hyper["reward_scale"] = reward_scale
+        if not progress.minibatches and (tau := config.target_move(progress)):
+            online, target, *rest = state.weights
+            target = online if tau == 1 else self._follow(target, online, np.float32(tau))
+            state = LearnerState((online, target, *rest), state.optimiser)
+
+        block, done = len(batch.data.reward), progress.gradient_steps
+        data = batch.data, batch.weights, batch.noise, (params.shifts, params.scales)
+        if block == 1:
+            # A gate that is known while compiling costs nothing where it is shut.
+            changed, summary = self._run(hyper, state, (*data, {}), *config.gates(done).items())
+        else:
+            gates = config.gates(done + np.arange(block))
+            changed, summary = self._run({**hyper, "count": count}, state, (*data, gates))
+        summary = np.asarray(summary)
+        terms = summary[1 : 1 + len(self._terms)]
+        if not summary[0]:
+            bad = [name for name, term in zip(self._terms, terms) if np.isinf(term)]
+            return Outcome(before, bad[0] if bad else "gradient", 0, 0, dict)
+
+        weights = tuple(
+            [old if new is None else new for old, new in zip(state.weights, changed[0])]
+        )
+        moments = tuple(
+            [old if new is None else new for old, new in zip(state.optimiser, changed[1])]
+        )
+        if config.param_noise and (done + count) // _ADAPT_EVERY > done // _ADAPT_EVERY:
+            target = 0.2 if config.param_noise is True else config.param_noise
+            inputs = jax.tree.map(lambda x: x[0], (batch.data.observation, batch.noise[-1]))
+            weights = (*weights[:-1], self._adapt({"target": target}, weights, (*inputs, data[-1])))
+
+        def metrics() -> dict[str, float]:
+            found = {name: x for name, x in zip(self._terms, terms.tolist()) if not np.isnan(x)}
+            if config.param_noise:
+                found["param_noise_sigma"] = np.asarray(weights[-1]).item()
+            return {**found, "learning_rate": hyper["learning_rate"]}
+
+        errors = None
+        if batch.weights is not None:
+            errors = summary[1 + len(terms) :][: batch.numbers.size]
+        return Outcome(LearnerState(weights, moments), None, count, count, metrics, errors)
+
+    def _minibatches(self, hyper: Hyper, state: LearnerState, data: tuple, *fixed: Any) -> tuple:
+        """The arrays of the state that changed, and a summary: finite?, the terms, the errors."""
+        batches, weights, noise, statistics, gates = data
+
+        def step(index: Any, state: LearnerState) -> tuple[LearnerState, Array, Array]:
+            batch, own_weights, own_noise, own_gates = jax.tree.map(
+                lambda x: x[index], (batches, weights, noise, gates)
+            )
+            if "reward_scale" in hyper:
+                batch = batch._replace(
+                    reward=jnp.clip(batch.reward * hyper["reward_scale"], -CLIP, CLIP)
+                )
+            minibatch = Minibatch(
+                batch,
+                1.0 if weights is None else own_weights,
+                own_noise,
+                _key(own_noise[-1]) if self._rule.needs_key else None,
+                Params(None, *statistics),
+                {**own_gates, **dict(fixed)},
+            )
+            descent = Descent(self._names, self._optimisers, state)
+            terms, errors = self._rule.step(descent, minibatch, hyper)
+            self._terms = list(terms)
+            values = jnp.stack(list(terms.values()))
+            # From here on, a term is NaN where it was skipped, and infinite where it went wrong.
+            values = jnp.where(jnp.isfinite(values), values, jnp.inf)
+            return descent.state(), jnp.where(values == SKIPPED, jnp.nan, values), errors
+
+        if "count" not in hyper:
+            after, terms, errors = step(0, state)
+        else:
+
+            def body(index: Array, carried: tuple) -> tuple:
+                state, terms, errors = step(index, carried[0])
+                return state, carried[1].at[index].set(terms), carried[2].at[index].set(errors)
+
+            shapes = jax.eval_shape(step, 0, state)[1:]
+            tables = [jnp.full((len(batches.reward), *x.shape), jnp.nan) for x in shapes]
+            count = hyper["count"].astype(jnp.int32)
+            after, terms, errors = jax.lax.fori_loop(0, count, body, (state, *tables))
+            terms = jnp.nanmean(terms, axis=0)
+
+        changed = jax.tree.map(lambda old, new: None if new is old else new, state, after)
+        # The optimiser passes any NaN on to the weights; an infinite square shows in its state.
+        checked = [x for name, x in zip(self._names, changed.weights) if name in self._optimisers]
+        sums = [x.sum() for x in (*checked, *changed.optimiser) if x is not None and x.ndim]
+        finite = jnp.isfinite(sum(sums)) & ~jnp.isinf(terms).any()
+        parts = finite[None], terms, *([] if weights is None else [errors.ravel()])
+        return tuple(changed), jnp.concatenate(parts)
+
+    def _adapt_sigma(self, hyper: Hyper, weights: Arrays, data: tuple) -> Array:
+        observation, normal, statistics = data
+        params = Params(weights[0], statistics[0], statistics[1], weights[1:])
+        near = self.behaviour.distance(params, observation, _key(normal)) < hyper["target"]
+        return jnp.where(near, weights[-1] * 1.01, weights[-1] / 1.01)
+
+
+def _key(normal: Array) -> Array:
+    return jax.random.wrap_key_data(jax.lax.bitcast_convert_type(normal, jnp.uint32))

@@ -1,0 +1,114 @@
+"""The methods that only some algorithms have."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from canter.api.model import Model
+from canter.api.prefill import prefill_script
+from canter.api.saving import SavedModel, replay_contents
+from canter.core.errors import EnvError, MissingFileError, SpaceError, UsageError
+from canter.core.spaces import Layout, space_from_state, space_to_state
+from canter.data.hindsight import Hindsight
+from canter.envs.slots import Envs
+from canter.run import archive
+from canter.run.folder import check_path, model_path
+from canter.run.memory import check_replay_fits
+
+
+class HerReplayBuffer:
+    """Pass this class as `replay_buffer_class` for hindsight goals, as in SB3."""
+
+
+class StochasticModel(Model):
+    def action_probabilities(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        *,
+        action_masks: Any = None,
+    ) -> Any:
+        """The probability of each discrete choice, laid out as a flat action mask is."""
+        query = self._query(observation, state, episode_start, action_masks)
+        return self._predictor.probabilities(query)
+
+
+class OnPolicyModel(StochasticModel):
+    def predict_values(self, observation: Any, state: Any = None, episode_start: Any = None) -> Any:
+        """The critic's value of each observation; with `normalize=True`, in scaled rewards."""
+        return self._predictor.values(self._predictor.read(observation, state, episode_start, None))
+
+
+class OffPolicyModel(Model):
+    _has_replay = True
+    _log_interval = 4
+
+    def _use(self, source: Any, envs: Envs) -> None:
+        super()._use(source, envs)
+        replay: Any = self._trainer.store
+        check_replay_fits(replay.bytes_needed(), self.buffer_size)
+        if isinstance(replay.view, Hindsight):
+            replay.view.compute_reward = envs.find_method("compute_reward")
+            if replay.view.compute_reward is None:
+                raise EnvError(
+                    f"Hindsight needs {envs.name} to have compute_reward(achieved_goal, "
+                    "desired_goal, info), working on batches. Add that method."
+                )
+        if (prefill := self._algorithm.config.prefill) is not None:
+            if isinstance(prefill, str | os.PathLike):
+                prefill = self._open_saved(SavedModel.read(prefill))
+            self._trainer.script = prefill_script(prefill, envs)
+
+    def predict_q_values(
+        self, observation: Any, actions: Any = None, state: Any = None, episode_start: Any = None
+    ) -> Any:
+        """The value of each Discrete action, or of the given Box actions, by the lowest critic.
+
+        With `normalize=True` it is in scaled rewards.
+        """
+        query = self._predictor.read(observation, state, episode_start, None)
+        return self._predictor.q_values(query, actions)
+
+    def save_replay_buffer(self, path: Any) -> None:
+        """Write the replay to `path`.zip; a name that ends in .pkl is kept, and holds no pickle."""
+        state = {
+            "observation_space": space_to_state(self.observation_space),
+            "action_space": space_to_state(self.action_space),
+            "moment": self._trainer.moment,
+            "replay": replay_contents(self),
+        }
+        archive.write(_replay_path(path), state, "replay")
+
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+        """Replace the replay with a saved one, which was filled under the same settings.
+
+        Its unfinished episodes go on if this model stands where the saving one stood. Otherwise
+        they end as time-outs, which `truncate_last_traj=False` refuses.
+        """
+        if self._learning:
+            raise UsageError("A replay cannot be loaded during learn.")
+        file = _replay_path(path)
+        if not file.is_file():
+            raise MissingFileError(f"There is no replay at {file}.")
+        state, store = archive.read(file, "replay"), self._trainer.store
+        for ours in self._observations, self._actions:
+            theirs = Layout(space_from_state(state[f"{ours.role}_space"]), ours.role)
+            if not ours.matches(theirs, exactly=True):
+                raise SpaceError(
+                    f"The replay in {file} has another {ours.role} space: {theirs.space}."
+                )
+        follows = list(state["moment"]) == list(self._trainer.moment)
+        if not (follows or truncate_last_traj):
+            raise UsageError(
+                "This model is not at the step where the replay was saved, so the replay's last "
+                "episodes cannot go on. Leave truncate_last_traj=True."
+            )
+        store.set_contents(state["replay"])  # type: ignore[attr-defined]
+        if not follows:
+            self._trainer.leave_episodes()
+
+
+def _replay_path(path: Any) -> Path:
+    text = check_path("path", path)
+    return Path(text) if text.endswith(".pkl") else model_path(text)

@@ -1,0 +1,3 @@
+from canter.envs.atari import AtariWrapper
+
+__all__ = ["AtariWrapper"]

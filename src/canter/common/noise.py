@@ -1,0 +1,3 @@
+from canter.core.action_noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+
+__all__ = ["NormalActionNoise", "OrnsteinUhlenbeckActionNoise"]

@@ -1,0 +1,145 @@
+"""Replay: one ring of steps, a view that says what an item is, and a selector that picks items."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from canter.core import seeds
+from canter.core.errors import ReplayMismatchError
+from canter.core.records import Chunk, Replayed, State, Update
+from canter.data.ring import Ring, Shape
+from canter.data.selectors import Uniform
+from canter.data.views import Steps
+
+
+class Replay:
+    def __init__(self, shape: Shape, capacity: int, view: Steps, selector: Any, seed: int) -> None:
+        """`selector` makes one from the number of items that can be live at once."""
+        self.ring, self.view = Ring(shape, capacity, view.history), view
+        self._size = self.ring.capacity_rows * shape.slots
+        self._make_selector = selector
+        self._generator = seeds.generator(seed, seeds.Stream.SAMPLING)
+        self._ids = np.zeros(0, np.int64)  # of item n, at n modulo the size; made at the first step
+        self._low = self._high = 0  # the live items
+        self._checked = True  # that the view finds none of them spoilt
+        self.added = 0  # real steps, ever
+
+    @functools.cached_property
+    def selector(self) -> Uniform:
+        return self._make_selector(self._size)
+
+    def bytes_needed(self) -> int:
+        """When full. Nothing large is allocated before the first step."""
+        return self.ring.bytes_needed() + 16 * self._size  # an id and a priority for each item
+
+    def __len__(self) -> int:
+        """The number of items that can be sampled."""
+        if not self._checked:
+            self._drop(self.view.spoilt(self.ring, self._live_ids))
+            self._checked = True
+        return self._high - self._low
+
+    def _live_ids(self) -> np.ndarray:
+        return self._ids.take(np.arange(self._low, self._high) % self._size)
+
+    def add(self, chunk: Chunk, errors: np.ndarray | None = None) -> None:
+        """`errors`, [T, B], give the new items' first priorities in place of the highest."""
+        ring, steps = self.ring, len(chunk.reward)
+        if steps > (most := ring.capacity_rows):
+            for at in range(0, steps, most):
+                self.add(
+                    chunk.part(at, at + most), None if errors is None else errors[at : at + most]
+                )
+            return
+        first_id = ring.head * ring.slots
+        written = ring.add(chunk)
+        self.added += len(written)
+        ids = self.view.admit(ring, chunk, written)
+        self._drop_overwritten()
+        self._append(ids, None if errors is None else errors.ravel()[ids - first_id])
+
+    def _append(self, ids: np.ndarray, errors: np.ndarray | None) -> None:
+        if len(self._ids) == 0:
+            self._ids = np.zeros(self._size, np.int64)
+        low, high, at = self._high, self._high + len(ids), self._high % self._size
+        fits = at + len(ids) <= self._size
+        self._ids[slice(at, at + len(ids)) if fits else np.arange(low, high) % self._size] = ids
+        self._high, self._checked = high, False
+        self.selector.add(low, high, errors)
+
+    def _drop_overwritten(self) -> None:
+        oldest, low = self.ring.oldest, self._low
+        while oldest and low < self._high and self._ids[low % self._size] < oldest:
+            low += 1
+        self._drop(low - self._low)
+
+    def _drop(self, count: int) -> None:
+        if count:
+            self.selector.drop(self._low, self._low + count)
+            self._low += count
+
+    def interrupt(self) -> None:
+        if ids := self.view.admit_cut(self.ring.interrupt()):
+            self._append(np.array(ids), None)
+
+    def sample(self, request: Update) -> Replayed:
+        assert len(self) and request.batch_size
+        generator, shape = self._generator, (request.block, request.batch_size)
+        numbers, weights = self.selector.choose(
+            generator, self._low, self._high, shape, request.beta
+        )
+        data = self.view.read(
+            self.ring, self._ids.take(numbers % self._size), request.gamma, generator
+        )
+        noise = [generator.standard_normal((request.block, *n), np.float32) for n in request.noise]
+        return Replayed(data, weights, tuple(noise), numbers[: request.minibatches])
+
+    def feedback(self, batch: Replayed, errors: np.ndarray) -> None:
+        """New errors for sampled items. Those for items overwritten since then are dropped."""
+        numbers, errors = batch.numbers.ravel(), errors.ravel()
+        if self._low and (live := numbers >= self._low).size != np.count_nonzero(live):
+            numbers, errors = numbers[live], errors[live]
+        self.selector.feedback(numbers, errors)
+
+    def get_state(self) -> State:
+        """What is cheap to keep. `contents` has the steps."""
+        return {"generator": self._generator.bit_generator.state}
+
+    def set_state(self, state: State) -> None:
+        self._generator.bit_generator.state = state["generator"]
+
+    def _arrangement(self) -> dict[str, Any]:
+        shape = self.ring.shape
+        return {
+            "buffer_size": self._size,
+            "n_envs": shape.slots,
+            "stacked frames": shape.stacking.frames if shape.stacking else 1,
+            "view": self.view.name,
+            "selector": self.selector.name,
+        }
+
+    def contents(self) -> State:
+        return {
+            "arrangement": self._arrangement(),
+            "ring": self.ring.get_state(),
+            "view": self.view.get_state(),
+            "selector": self.selector.get_state(),
+            "ids": self._live_ids(),
+            "low": self._low,
+            "added": self.added,
+        }
+
+    def set_contents(self, contents: State) -> None:
+        for name, value in self._arrangement().items():
+            if (saved := contents["arrangement"][name]) != value:
+                raise ReplayMismatchError(
+                    f"The saved replay has {name} {saved!r}, and this model's has {value!r}. "
+                    "Load it into a model with the settings that filled it."
+                )
+        self.ring.set_state(contents["ring"])
+        self.view.set_state(contents["view"])
+        self._low = self._high = contents["low"]
+        self._append(contents["ids"], None)
+        self.selector.set_state(contents["selector"])
+        self.added = contents["added"]

@@ -1,0 +1,168 @@
+"""What an item of a replay is, and how a batch of them is read from the ring.
+
+No window crosses an episode's end or the ring's write head.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from canter.core.records import Chunk, Sequences, State, Transitions
+from canter.data.pool import Pool
+from canter.data.ring import Ring
+
+
+class Steps:
+    """An item is a step, read with the `n` rewards from it on. The others share its interface."""
+
+    history = 0  # rows before an item that it reads
+
+    def __init__(self, n: int = 1) -> None:
+        self._n = n
+        self.name = "single steps" if n == 1 else f"{n}-step"
+
+    def admit(self, ring: Ring, chunk: Chunk, ids: np.ndarray) -> np.ndarray:
+        """Which of the steps just written stand for an item."""
+        return ids
+
+    def admit_cut(self, lasts: list[int]) -> list[int]:
+        """The same, for the last steps of episodes that were interrupted."""
+        return []
+
+    def spoilt(self, ring: Ring, ids: Callable[[], np.ndarray]) -> int:
+        """How many of the oldest items to drop, though their own step is still in the ring."""
+        return 0
+
+    def read(self, ring: Ring, ids: np.ndarray, gamma: float, generator: Any) -> Any:
+        places = ids % ring.size
+        if self._n == 1:
+            last, reward = ids, ring.reward.take(places)
+            discount = np.float32(gamma) * ~ring.terminated.take(places)
+        else:
+            last, reward, discount = _window(ring, ids, self._n, gamma)
+        return Transitions(
+            ring.before(ids), ring.actions(places), reward, discount, ring.after(last)
+        )
+
+    def get_state(self) -> State:
+        return {}
+
+    def set_state(self, state: State) -> None:
+        pass
+
+
+def _window(ring: Ring, ids: np.ndarray, n: int, gamma: float) -> tuple[np.ndarray, ...]:
+    """The last step of each window, its discounted reward, and the discount of what follows.
+
+    A window that is cut short has its own discount, gamma to the power of its length.
+    """
+    last = np.minimum(ids + (n - 1) * ring.slots, ring.last_of_episode(ids))
+    steps = ids[..., None] + np.arange(n) * ring.slots
+    inside = steps <= last[..., None]
+    reward = (ring.reward.take(steps % ring.size) * inside) @ gamma ** np.arange(n)
+    discount = gamma ** inside.sum(-1) * ~ring.terminated.take(last % ring.size)
+    return last, reward.astype(np.float32), discount.astype(np.float32)
+
+
+def _sequences(
+    ring: Ring, ids: np.ndarray, burn_in: int, length: int, n: int, gamma: float
+) -> Sequences:
+    """[..., time] windows whose step `burn_in` is `ids`. Padding repeats the nearest real step."""
+    slots, ids = ring.slots, ids[..., None]
+    starts, lasts = ring.start.take(ids % ring.size), ring.last_of_episode(ids)
+    wanted = ids + np.arange(-burn_in, length + n) * slots
+    rows = np.clip(wanted, starts, lasts)
+    seen, final = ring.before(rows), ring.after(lasts)
+    beyond = wanted > lasts
+    for values, following in zip((*seen.leaves, seen.mask), (*final.leaves, final.mask)):
+        if values is not None:
+            values[beyond] = np.broadcast_to(following, values.shape)[beyond]
+    steps = rows[..., burn_in : burn_in + length]
+    last, reward, discount = _window(ring, steps, n, gamma)
+    return Sequences(
+        observation=seen,
+        restart=wanted <= starts,
+        action=ring.actions(steps % ring.size),
+        reward=reward,
+        discount=discount,
+        following=((last - ids) // slots + 1).astype(np.int32),
+        valid=~beyond[..., burn_in : burn_in + length],
+    )
+
+
+class FixedSequences(Steps):
+    """An item is `length` steps to learn from, after up to `burn_in` that only set the state.
+
+    Items start at an episode's first step and every `length - overlap` steps from there, so that
+    every step is learnt from.
+    """
+
+    def __init__(self, length: int, overlap: int, burn_in: int, stored_state: bool, n: int) -> None:
+        super().__init__(n)
+        self._length, self._stride, self.history = length, length - overlap, burn_in
+        self._stored = stored_state
+        self._states = Pool()
+        self._numbers: dict[int, int] = {}  # id: its state's number in the pool, oldest first
+        state = "stored" if stored_state else "zero"
+        self.name = f"sequences of {length}, overlap {overlap}, burn-in {burn_in}, {state} state"
+
+    def admit(self, ring: Ring, chunk: Chunk, ids: np.ndarray) -> np.ndarray:
+        """With stored state, the chunk's extras are the policy's state before each step."""
+        ages = (ids - ring.start.take(ids % ring.size)) // ring.slots
+        if self._stored:
+            first_row = ring.head - len(chunk.reward)
+            oldest_row = ring.head - ring.capacity_rows - self.history
+            while self._numbers and (old := next(iter(self._numbers))) < oldest_row * ring.slots:
+                del self._numbers[old]
+            for step in ids[(ages + self.history) % self._stride == 0].tolist():
+                row, slot = divmod(step, ring.slots)
+                state = tuple(column[row - first_row, slot] for column in chunk.extras)
+                self._numbers[step] = self._states.push(state, row, oldest_row)
+        return ids[ages % self._stride == 0]
+
+    def read(self, ring: Ring, ids: np.ndarray, gamma: float, generator: Any) -> Any:
+        batch = _sequences(ring, ids, self.history, self._length, self._n, gamma)
+        if not self._stored:
+            return batch
+        # A window with no stored state begins at its episode's start, where the state restarts.
+        begins = (ids - self.history * ring.slots).ravel().tolist()
+        numbers = np.reshape([self._numbers.get(step, -1) for step in begins], ids.shape)
+        state = self._states.take(numbers)
+        for part in state:
+            part[numbers < 0] = 0
+        return batch._replace(state=tuple(state))
+
+    def get_state(self) -> State:
+        numbers = np.array(list(self._numbers.items()), np.int64).reshape(-1, 2)
+        return {"states": self._states.get_state(), "numbers": numbers}
+
+    def set_state(self, state: State) -> None:
+        self._states.set_state(state["states"])
+        self._numbers = dict(state["numbers"].tolist())
+
+
+class Episodes(Steps):
+    """An item is a finished episode, known by its last step.
+
+    A batch is padded to a power of two, which keeps the number of compilations small.
+    """
+
+    def __init__(self, n: int = 1) -> None:
+        super().__init__(n)
+        self.name = "whole episodes"
+
+    def admit(self, ring: Ring, chunk: Chunk, ids: np.ndarray) -> np.ndarray:
+        return ids[ring.end.take(ids % ring.size) == ids]
+
+    def admit_cut(self, lasts: list[int]) -> list[int]:
+        return lasts
+
+    def spoilt(self, ring: Ring, ids: Callable[[], np.ndarray]) -> int:
+        partial = np.flatnonzero(ring.start.take(ids() % ring.size) < ring.oldest)
+        return int(partial[-1]) + 1 if len(partial) else 0
+
+    def read(self, ring: Ring, ids: np.ndarray, gamma: float, generator: Any) -> Any:
+        starts = ring.start.take(ids % ring.size)
+        longest = int((ids - starts).max()) // ring.slots + 1
+        return _sequences(ring, starts, 0, 1 << (longest - 1).bit_length(), self._n, gamma)

@@ -1,0 +1,98 @@
+"""The standard preprocessing of Atari games (Mnih et al. 2015), around Gymnasium's own."""
+
+import importlib
+import re
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import wrappers
+
+from canter.core.errors import EnvError
+from canter.core.settings import flag, real, whole
+from canter.envs.interface import MONITORS, class_names, is_bare
+
+_INSTALL = "Install the extra `atari`, or: pip install ale-py opencv-python-headless"
+
+
+def register(env_id: str) -> None:
+    """Have the games registered, if this id may be one of them."""
+    certain = env_id.startswith("ALE/") or "NoFrameskip" in env_id
+    if certain or re.fullmatch(r"\w+-v[04]", env_id):
+        try:
+            importlib.import_module("ale_py")
+        except ModuleNotFoundError:
+            if certain:
+                raise EnvError(f"{env_id} is an Atari game. {_INSTALL}") from None
+
+
+def make_arguments(spec: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """For a game on pixels, turn its own frame skip off: the wrapper's also removes flicker."""
+    pixels = {**spec.kwargs, **kwargs}.get("obs_type") != "ram"
+    is_game = str(spec.entry_point).startswith("ale_py.")
+    return {"frameskip": 1, **kwargs} if is_game and pixels else kwargs
+
+
+def is_raw_game(env: Any) -> bool:
+    return "AtariEnv" in class_names(env) and is_bare(env) and len(env.observation_space.shape) > 1
+
+
+class AtariWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Random no-ops at the start, frame skip, 84x84 grey, FIRE to begin, rewards clipped to their
+    sign, and an episode's end at each lost life. `info["episode"]` has the whole game's true score.
+
+    A game that skips frames by itself is not skipped again.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        noop_max: int = 30,
+        frame_skip: int = 4,
+        screen_size: int = 84,
+        terminal_on_life_loss: bool = True,
+        clip_reward: bool = True,
+        action_repeat_probability: float = 0.0,
+    ) -> None:
+        game, monitored = env.unwrapped, MONITORS & class_names(env)
+        if repeat := real(0, 0.999)("action_repeat_probability", action_repeat_probability):
+            env = wrappers.StickyAction(env, repeat)
+        try:
+            env = wrappers.AtariPreprocessing(
+                env,
+                noop_max=whole(0)("noop_max", noop_max),
+                frame_skip=whole(1)("frame_skip", frame_skip) if game._frameskip == 1 else 1,
+                screen_size=whole(1)("screen_size", screen_size),
+                grayscale_newaxis=True,
+            )
+        except gymnasium.error.DependencyNotInstalled:
+            raise EnvError(f"Atari preprocessing needs OpenCV. {_INSTALL}") from None
+        super().__init__(env if monitored else wrappers.RecordEpisodeStatistics(env))
+        self._by_life = flag("terminal_on_life_loss", terminal_on_life_loss)
+        self._clip = flag("clip_reward", clip_reward)
+        self._ale, meanings = game.ale, game.get_action_meanings()
+        self._opening = [1, 2] if meanings[1] == "FIRE" else []  # some games wait for these
+        self._lives, self._playing_on = 0, False
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        if self._playing_on and seed is None:
+            moves = [0, *self._opening]  # a life was lost: the game itself goes on
+        else:
+            observation, info = self.env.reset(seed=seed, options=options)
+            moves = self._opening
+        self._playing_on = False
+        for move in moves:
+            observation, _, terminated, truncated, info = self.env.step(move)
+            if terminated or truncated:
+                return self.reset(options=options)
+        self._lives = self._ale.lives()
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        lives, before = self._ale.lives(), self._lives
+        self._lives = lives
+        # Some games show no lives for a few frames before they are over.
+        self._playing_on = self._by_life and 0 < lives < before and not (terminated or truncated)
+        reward = float(np.sign(float(reward))) if self._clip else reward
+        return observation, reward, terminated or self._playing_on, truncated, info

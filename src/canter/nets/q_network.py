@@ -1,0 +1,120 @@
+"""DQN's network, and the epsilon-greedy policy over it."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from canter.core.errors import SpaceError, brief
+from canter.core.records import Arrays, Noise, Observation, Params
+from canter.core.spaces import Layout
+from canter.nets.encoders import is_lone_cnn, make_encoder
+from canter.nets.exploration import Explorable
+from canter.nets.inputs import Inputs
+from canter.nets.layers import Dense, Initialiser, Mlp
+from canter.nets.lstm import LstmStack, forget
+from canter.nets.options import RECURRENT, QOptions
+
+
+class QNetwork(eqx.Module):
+    encoder: Any
+    memory: LstmStack | None
+    hidden: Mlp
+    head: Dense
+    value: Dense | None  # dueling: `head` then gives advantages (Wang et al. 2016)
+    atoms: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Inputs,
+        choices: int,
+        options: QOptions,
+        init: Initialiser,
+        dueling: bool,
+        norm: bool,
+    ) -> None:
+        self.encoder = make_encoder(name, inputs, options, init)
+        size, width = self.encoder.outputs, options.lstm_hidden_size
+        if "Lstm" in name:
+            self.memory, size = LstmStack(size, width, options.n_lstm_layers, init), width
+        else:
+            options.refuse(("lstm_hidden_size", "n_lstm_layers"), RECURRENT)
+            self.memory = None
+        widths = options.widths("", [] if is_lone_cnn(self.encoder) else [64, 64])
+        if not widths:
+            options.refuse(["layer_norm"], "hidden layers: give a net_arch")
+        self.hidden = Mlp(size, widths, options.activation, init, norm or options.layer_norm)
+        self.atoms = options.n_quantiles or 1
+        self.head = Dense(self.hidden.outputs, choices * self.atoms, init)
+        self.value = Dense(self.hidden.outputs, self.atoms, init) if dueling else None
+
+    def returns(self, features: Array) -> Array:
+        """[..., action, atom]. The atoms are quantiles, or one mean."""
+        latent = self.hidden(features)
+        found = self.head(latent).reshape(*latent.shape[:-1], -1, self.atoms)
+        if self.value is None:
+            return found
+        return self.value(latent)[..., None, :] + found - found.mean(-2, keepdims=True)
+
+
+def expected(returns: Array) -> Array:
+    return returns[..., 0] if returns.shape[-1] == 1 else returns.mean(-1)
+
+
+def best(scores: Array, mask: Array | None) -> Array:
+    return jnp.argmax(scores if mask is None else jnp.where(mask, scores, -jnp.inf), axis=-1)
+
+
+def count_choices(actions: Layout, owner: str) -> int:
+    (leaf, *more) = actions.leaves
+    if more or leaf.is_numbers or leaf.shape:
+        raise SpaceError(
+            f"{owner} needs a Discrete action space, not {brief(actions.space)}. PPO takes any."
+        )
+    return int(leaf.counts)
+
+
+class QPolicy(Explorable):
+    def __init__(
+        self,
+        name: str,
+        inputs: Inputs,
+        actions: Layout,
+        options: QOptions,
+        init: Initialiser,
+        *,
+        dueling: bool,
+        norm: bool,
+    ) -> None:
+        choices = count_choices(actions, "DQN")
+        network = QNetwork(name, inputs, choices, options, init, dueling, norm)
+        super().__init__(network, inputs, actions, (Noise("epsilon", (choices,)),))
+        shape = options.n_lstm_layers, options.lstm_hidden_size
+        self._state_shapes = [shape] * 2 if network.memory else []
+
+    def initial_state(self, slots: int) -> Arrays:
+        return tuple(np.zeros((slots, *shape), np.float32) for shape in self._state_shapes)
+
+    def _values(
+        self, params: Params, state: Arrays, observation: Observation, first: Array
+    ) -> tuple[Array, Arrays]:
+        network = self.packing.module(params.weights)
+        features = network.encoder(self.inputs(observation.leaves, params))
+        if network.memory:
+            features, state = network.memory(features, forget(state, first))
+        return expected(network.returns(features)), state
+
+    def choose(
+        self, params: Params, state: Arrays, observation: Observation, first: Array, noise: Arrays
+    ) -> tuple[Array, Arrays]:
+        values, state = self._values(params, state, observation, first)
+        # Noise that is not zero swamps the values, and its largest element is a uniform choice.
+        return best(values + noise[0] * 1e37, observation.mask), state
+
+    def q_values(
+        self, params: Params, state: Arrays, observation: Observation, first: Array
+    ) -> Any:
+        return self._values(params, state, observation, first)[0]
