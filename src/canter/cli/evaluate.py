@@ -7,8 +7,8 @@ import sys
 
 from canter.api.algorithms import load
 from canter.api.evaluation import evaluate_policy
-from canter.cli.values import command_line, parse_value
-from canter.core.errors import SettingError
+from canter.cli.saved_env import saved_env
+from canter.cli.values import parse_value
 from canter.core.settings import whole
 
 
@@ -18,23 +18,9 @@ def run(arguments: argparse.Namespace) -> None:
     # Whatever an environment prints must not end up inside the JSON.
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         model = load(arguments.model)
-        env = arguments.env or _saved_env(arguments.model, model._env_id)
+        env = arguments.env or saved_env(model._env_id, "eval", arguments.model, "--env")
         mean, std = evaluate_policy(model, env, episodes, seed=seed)
     if arguments.json:
         print(json.dumps({"mean_return": mean, "std_return": std, "episodes": episodes}))
     else:
         print(f"Mean return {mean:,.2f} +/- {std:,.2f} over {episodes} episodes.")
-
-
-def _saved_env(path: str, env_id: str | None) -> str:
-    if env_id is None:
-        raise SettingError(
-            "This model learnt on an environment that no id describes. Register it, and name it "
-            "with --env module:Id."
-        )
-    if ":" in env_id:
-        raise SettingError(
-            "This model's environment needs a module, and Canter imports none on a file's word. "
-            f"If you trust it, name it: {command_line('canter', 'eval', path, '--env', env_id)}"
-        )
-    return env_id
