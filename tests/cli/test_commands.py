@@ -10,49 +10,12 @@ from pathlib import Path
 import gymnasium
 import pytest
 
+from canter import load
 from canter.cli.main import main
 from canter.cli.values import parse_settings
-from tests.models import small
+from tests.models import same_weights, small
 
 QUICK = ["--steps", "32", "--no-preset", "--set", "n_steps=16", "--set", "batch_size=8"]
-MAZE = """
-import gymnasium
-from gymnasium.envs.classic_control import CartPoleEnv
-
-print("the maze was imported")
-
-class Maze(CartPoleEnv):
-    def __init__(self, fault=None):
-        super().__init__()
-        self.fault, self.count = fault, 0
-
-    def step(self, action):
-        observation, reward, *rest = super().step(action)
-        self.count += 1
-        if self.count == 20 and self.fault:
-            reward = float("nan") if self.fault == "reward" else 1 / 0
-        return observation, reward, *rest
-
-gymnasium.register("Maze-v0", Maze)
-"""
-
-
-@pytest.fixture
-def canter(capsys, monkeypatch):
-    """Runs the command in this process, in a folder with the user's own module."""
-    Path("maze.py").write_text(MAZE)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*words):
-        try:
-            status = main(words)
-        except SystemExit as exit_:
-            status = exit_.code
-        return status, *capsys.readouterr()
-
-    yield run
-    sys.modules.pop("maze", None)
-    gymnasium.registry.pop("Maze-v0", None)
 
 
 @pytest.mark.parametrize("words", [["--help"], ["train", "--help"], ["--version"]])
@@ -83,6 +46,20 @@ def test_train_then_eval_with_the_printed_command(canter):
     assert score["episodes"] == 3 and score["mean_return"] > 5
 
 
+def test_seeds_run_in_turn_and_each_is_the_run_of_that_seed(canter):
+    status, out, _ = canter("train", "ppo", *QUICK, "CartPole-v1", "--seeds", "3, 0")
+    assert status == 0 and out.endswith("canter report runs/ppo-CartPole-v1-1\n")
+    canter("train", "ppo", "CartPole-v1", *QUICK, "--seed", "0", "--run-dir", "alone")
+    first, second = (load(f"runs/ppo-CartPole-v1-1/seed-{seed}") for seed in (3, 0))
+    assert same_weights(second, load("alone")) and not same_weights(second, first)
+
+
+def test_no_seed_starts_if_a_later_ones_folder_is_taken(canter):
+    Path("r/seed-1/checkpoints").mkdir(parents=True)
+    status, _, err = canter("train", "ppo", "CartPole-v1", *QUICK, "--seeds=0,1", "--run-dir=r")
+    assert status == 2 and "seed-1 already holds" in err and os.listdir("r") == ["seed-1"]
+
+
 def test_set_beats_the_preset(canter):
     canter("train", "ppo", "CartPole-v1", "--steps", "3e2", "--run-dir", "1e3", "--set", "gamma=.5")
     settings = json.loads(Path("1e3/config.json").read_text())["settings"]
@@ -102,6 +79,21 @@ def test_set_beats_the_preset(canter):
         (["train", "ppo", "CartPole-v1", "--steps", "1.5"], "--steps must be a whole"),
         (["train", "ppo", "CartPole-v1", "--seed", "1", "--set", "seed=2"], "Keep one"),
         (["train", "ppo", "CartPole-v1", "--run-dir", "maze.py"], "is a file"),
+        (["train"], "Name the algorithm and the environment"),
+        (["train", "ppo", "CartPole-v1", "--seeds", "0,x"], "Each of --seeds"),
+        (["train", "ppo", "CartPole-v1", "--seeds", ""], "Each of --seeds"),
+        (["train", "ppo", "CartPole-v1", "--seeds", "1,1"], "a seed twice"),
+        (["train", "ppo", "CartPole-v1", "--seeds", "0,1", "--seed", "2"], "Keep one"),
+        (["train", "ppo", "CartPole-v1", "--eval-episodes", "3"], "needs --eval-freq"),
+        (["train", "ppo", "CartPole-v1", "--max-seconds", "0"], "--max-seconds must be"),
+        (["train", "ppo", "CartPole-v1", "--set", "eval_freq=0"], "eval_freq must be"),
+        (["train", "--config", "a.yaml", "--config", "b.yaml"], "given twice"),
+        (["train", "--config", "a.yaml"], "no file a.yaml"),
+        (["train", "--config", "maze.py"], "ends in .yaml"),
+        (["video", "agent", "--out", "a.avi"], ".gif or .mp4"),
+        (["report", "nowhere"], "no folder nowhere"),
+        (["report", "."], "no run in ."),
+        (["report", ".", "--out", "maze.py"], "ends in .html"),
         (["eval", "nowhere"], "no model at nowhere"),
         (["eval", "maze.py"], "not a Canter model"),
     ],
@@ -167,6 +159,7 @@ def test_the_bar_is_live_on_a_terminal_and_ctrl_c_keeps_the_weights():
         ("3e-4", 3e-4),
         ("100_000", 100_000),
         ("-1", -1),
+        ("-inf", float("-inf")),
         ("true", True),
         ("None", None),
         ("lin_3e-4", "lin_3e-4"),

@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -13,7 +13,13 @@ import canter
 from canter.cli.failures import report
 from canter.core.errors import CanterWarning, nearest
 
-_COMMANDS = {"train": "canter.cli.train", "eval": "canter.cli.evaluate"}
+_COMMANDS = {
+    "train": "canter.cli.train",
+    "eval": "canter.cli.evaluate",
+    "report": "canter.cli.report",
+    "video": "canter.cli.video",
+}
+_MODEL_HELP = "a saved model or a run folder"
 _ENV_HELP = "a Gymnasium id, or module:Id to import the module that registers it"
 
 
@@ -28,24 +34,48 @@ class _Parser(argparse.ArgumentParser):
         self.error(f"unknown argument {word!r}." + (f" Did you mean {match!r}?" if match else ""))
 
 
+class _Once(argparse.Action):
+    """For a flag whose first value would otherwise be dropped in silence."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{flag} is given twice. Keep one.")
+        setattr(namespace, self.dest, value)
+
+
 def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="canter", description="Train deep reinforcement-learning agents.")
     parser.add_argument("--version", action="version", version=f"canter {canter.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for add in _add_train, _add_eval, _add_report, _add_video:
+        add(commands.add_parser)
+    return parser, dict(commands.choices)
 
-    train = commands.add_parser(
+
+def _add_train(new: Callable[..., _Parser]) -> None:
+    add = new(
         "train",
         help="train an agent into a run folder",
         description="Train an agent, with tuned settings where Canter has them for ENV.",
         epilog="example: canter train ppo CartPole-v1 --set learning_rate=lin_1e-3",
+    ).add_argument
+    add("algorithm", nargs="?", metavar="ALGO", help="ppo, a2c, dqn, sac, td3 or ddpg")
+    add("env", nargs="?", metavar="ENV", help=_ENV_HELP)
+    add("--steps", metavar="N", help="the budget (default: the preset's, or 100k)")
+    add("--seed", metavar="S", help="default: a new one, kept in config.json")
+    add("--seeds", metavar="S,S,...", help="one run for each, in turn, into DIR/seed-S")
+    add("--run-dir", metavar="DIR", help="default: a new folder under runs/")
+    add("--eval-freq", metavar="N", help="score the agent every N steps")
+    add("--eval-episodes", dest="n_eval_episodes", metavar="N", help="for each score (default: 5)")
+    add("--max-seconds", metavar="S", help="stop a run after this long")
+    add("--no-preset", action="store_true", help="use the algorithm's defaults")
+    add(
+        "--config",
+        action=_Once,
+        metavar="FILE",
+        help="settings in YAML, TOML or JSON; a run's config.json repeats it, with no ALGO or ENV",
     )
-    train.add_argument("algorithm", metavar="ALGO", help="ppo, a2c, dqn, sac, td3 or ddpg")
-    train.add_argument("env", metavar="ENV", help=_ENV_HELP)
-    train.add_argument("--steps", metavar="N", help="the budget (default: the preset's, or 100k)")
-    train.add_argument("--seed", metavar="S", help="default: a new one, kept in config.json")
-    train.add_argument("--run-dir", metavar="DIR", help="default: a new folder under runs/")
-    train.add_argument("--no-preset", action="store_true", help="use the algorithm's defaults")
-    train.add_argument(
+    add(
         "--set",
         action="append",
         default=[],
@@ -53,25 +83,56 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         help="any setting, such as n_envs=4, policy=MlpLstmPolicy or policy_kwargs.net_arch=[32]",
     )
 
-    score = commands.add_parser(
+
+def _add_eval(new: Callable[..., _Parser]) -> None:
+    parser = new(
         "eval", help="score a saved agent", description="Score an agent's deterministic policy."
     )
-    score.add_argument("model", metavar="MODEL", help="a saved model or a run folder")
-    score.add_argument("--env", metavar="ENV", help=f"{_ENV_HELP} (default: the one it learnt on)")
-    score.add_argument("--episodes", metavar="N", default="10", help="default: 10")
-    score.add_argument("--seed", metavar="S", default="0", help="of the episodes (default: 0)")
-    score.add_argument("--json", action="store_true", help="print one JSON object")
-    return parser, {"train": train, "eval": score}
+    _add_playing(parser, episodes=10)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _add_report(new: Callable[..., _Parser]) -> None:
+    add = new(
+        "report",
+        help="draw runs on one HTML page",
+        description="Write one self-contained page of curves, losses, times and settings.",
+    ).add_argument
+    add("run_dirs", nargs="+", metavar="RUN_DIR", help="a run folder, or a folder of them")
+    add("--out", metavar="FILE", default="report.html", help="default: report.html")
+
+
+def _add_video(new: Callable[..., _Parser]) -> None:
+    parser = new(
+        "video", help="film a saved agent", description="Film an agent's deterministic policy."
+    )
+    add = parser.add_argument
+    add("--out", metavar="FILE", required=True, help="a .gif or an .mp4")
+    _add_playing(parser, episodes=1)
+    add("--max-steps", metavar="N", default="2000", help="over all episodes (default: 2000)")
+    add("--fps", metavar="F", help="steps a second (default: the environment's render_fps)")
+
+
+def _add_playing(parser: _Parser, episodes: int) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=_MODEL_HELP)
+    add("--env", metavar="ENV", help=f"{_ENV_HELP} (default: the one it learnt on)")
+    add("--episodes", metavar="N", default=str(episodes), help=f"default: {episodes}")
+    add("--seed", metavar="S", default="0", help="of the episodes (default: 0)")
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser, commands = _parsers()
-    if words and not words[0].startswith("-") and words[0] not in commands:
+    if not words or words[0] not in commands:
+        if not words or words[0].startswith("-"):
+            parser.parse_args(words)  # prints the help, the version or an error, and exits
         parser.refuse(words[0], list(commands))
-    arguments, unknown = parser.parse_known_args(words)
+    # Intermixed, so that a flag may stand between ALGO and ENV though both can be left out.
+    command, start = commands[words[0]], argparse.Namespace(command=words[0])
+    arguments, unknown = command.parse_known_intermixed_args(words[1:], start)
     if unknown:
-        command = commands[arguments.command]
-        command.refuse(unknown[0], list(command._option_string_actions))
+        flags = [word for word in unknown if word.startswith("-")]
+        command.refuse((flags or unknown)[0], list(command._option_string_actions))
     return arguments
 
 
@@ -88,7 +149,7 @@ def _load(module: str) -> Any:
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 2 bad input, 130 interrupted, 1 anything else."""
     arguments = _parse(sys.argv[1:] if argv is None else argv)
-    if ":" in (arguments.env or ""):
+    if ":" in (getattr(arguments, "env", None) or ""):
         sys.path.insert(0, os.getcwd())  # as `python -m` does, so that the user's module is found
     with warnings.catch_warnings():
         show = warnings.showwarning

@@ -7,58 +7,51 @@ from pathlib import Path
 from typing import Any
 
 from canter.api.algorithms import ALGORITHMS
-from canter.api.presets import find_preset, presets
-from canter.cli.values import command_line, parse_settings, parse_value
-from canter.core.errors import SettingError, suggestion
-from canter.core.settings import whole
+from canter.cli.experiment import Experiment, read_experiment
+from canter.cli.values import command_line, parse_seeds
+from canter.core.errors import SettingError
 from canter.envs.make import registered_id
-from canter.run.folder import numbered
-
-_DEFAULT_STEPS = 100_000
+from canter.run.folder import RunFolder, numbered
 
 
 def run(arguments: argparse.Namespace) -> None:
-    name = arguments.algorithm.upper()
-    by_upper = {known.upper(): known for known in ALGORITHMS}
-    if name not in by_upper:
-        hint = suggestion(name, [known.lower() for known in ALGORITHMS])
-        raise SettingError(f"There is no algorithm {arguments.algorithm!r}. {hint}")
-    name = by_upper[name]
-    settings = _settings(arguments, name)
-    preset = settings["preset"]
-    steps = find_preset(name, str(preset)).steps if preset else _DEFAULT_STEPS
-    if arguments.steps is not None:
-        steps = whole(1)("--steps", parse_value(arguments.steps))
+    seeds = None if arguments.seeds is None else parse_seeds(arguments.seeds)
+    experiment = read_experiment(arguments)
+    folder = experiment.settings.get("run_dir") or str(_new_folder(experiment))
+    if seeds is None:
+        _train(experiment, arguments.config, run_dir=folder)
+        again = ["--env", experiment.env] if ":" in experiment.env else []
+        print(f"To score it: {command_line('canter', 'eval', folder, *again)}")
+        return
+    folders = {seed: str(Path(folder, f"seed-{seed}")) for seed in seeds}
+    for path in (folder, *folders.values()):
+        RunFolder(path).check_free()
+    for seed, path in folders.items():
+        _train(experiment, arguments.config, run_dir=path, seed=seed)
+    print(f"To see them: {command_line('canter', 'report', folder)}")
 
-    with ALGORITHMS[name](settings.pop("policy", "auto"), arguments.env, **settings) as model:
-        tuning = f"the preset {preset}" if preset else "default settings"
-        print(f"{name} on {arguments.env} with {tuning}, seed {model.seed}.", flush=True)
+
+def _new_folder(experiment: Experiment) -> Path:
+    name = f"{experiment.algorithm.lower()}-{registered_id(experiment.env)}"
+    stem = Path("runs", re.sub(r"[^\w.-]", "-", name))
+    return next(path for path in numbered(stem, "-") if not path.exists())
+
+
+def _train(experiment: Experiment, config: str | None, **own: Any) -> None:
+    name, env, settings = experiment.algorithm, experiment.env, experiment.settings | own
+    try:
+        model = ALGORITHMS[name](settings.pop("policy", "auto"), env, **settings)
+    except SettingError as error:
+        if config:
+            error.add_note(f"Settings were read from {config}.")
+        raise
+    with model:
+        sources = [config, model.preset and f"the preset {model.preset}"]
+        tuning = " over ".join(filter(None, sources)) or "default settings"
+        print(f"{name} on {env} with {tuning}, seed {model.seed}.", flush=True)
         started = time.perf_counter()
-        model.learn(steps, progress_bar=True)
+        model.learn(experiment.steps, progress_bar=True, **experiment.learn)
     seconds = time.perf_counter() - started
     print(
         f"Trained for {model.num_timesteps:,} steps in {seconds:.1f} s. Saved in {model.run_dir}."
     )
-    again = ["--env", arguments.env] if ":" in arguments.env else []
-    print(f"To score it: {command_line('canter', 'eval', model.run_dir, *again)}")
-
-
-def _settings(arguments: argparse.Namespace, algorithm: str) -> dict[str, Any]:
-    settings, env_id = parse_settings(arguments.set), str(registered_id(arguments.env))
-    if "env" in settings:
-        raise SettingError("The environment is the argument ENV. Leave out --set env.")
-    flags = {
-        "seed": None if arguments.seed is None else whole(0)("--seed", parse_value(arguments.seed)),
-        "run_dir": arguments.run_dir,
-    }
-    for key, value in flags.items():
-        if value is not None and settings.setdefault(key, value) != value:
-            raise SettingError(f"{key} is given by a flag and by --set. Keep one.")
-    if arguments.no_preset and settings.setdefault("preset", None):
-        raise SettingError("--no-preset and --set preset contradict each other. Keep one.")
-    if settings.get("preset", "auto") == "auto":
-        settings["preset"] = env_id if env_id in presets(algorithm) else None
-    if "run_dir" not in settings:
-        stem = Path("runs", re.sub(r"[^\w.-]", "-", f"{algorithm.lower()}-{env_id}"))
-        settings["run_dir"] = next(path for path in numbered(stem, "-") if not path.exists())
-    return settings
