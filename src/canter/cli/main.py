@@ -15,9 +15,11 @@ from canter.core.errors import CanterWarning, nearest
 
 _COMMANDS = {
     "train": "canter.cli.train",
+    "resume": "canter.cli.resume",
     "eval": "canter.cli.evaluate",
     "report": "canter.cli.report",
     "video": "canter.cli.video",
+    "export": "canter.cli.export",
 }
 _MODEL_HELP = "a saved model or a run folder"
 _ENV_HELP = "a Gymnasium id, or module:Id to import the module that registers it"
@@ -47,7 +49,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="canter", description="Train deep reinforcement-learning agents.")
     parser.add_argument("--version", action="version", version=f"canter {canter.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for add in _add_train, _add_eval, _add_report, _add_video:
+    for add in _add_train, _add_resume, _add_eval, _add_report, _add_video, _add_export:
         add(commands.add_parser)
     return parser, dict(commands.choices)
 
@@ -84,6 +86,16 @@ def _add_train(new: Callable[..., _Parser]) -> None:
     )
 
 
+def _add_resume(new: Callable[..., _Parser]) -> None:
+    add = new(
+        "resume",
+        help="finish an interrupted run",
+        description="Finish an interrupted run to its original budget.",
+    ).add_argument
+    add("run_dir", metavar="RUN_DIR", help="the run's folder")
+    add("--env", metavar="ENV", help=f"{_ENV_HELP} (default: the one it learnt on)")
+
+
 def _add_eval(new: Callable[..., _Parser]) -> None:
     parser = new(
         "eval", help="score a saved agent", description="Score an agent's deterministic policy."
@@ -111,6 +123,16 @@ def _add_video(new: Callable[..., _Parser]) -> None:
     _add_playing(parser, episodes=1)
     add("--max-steps", metavar="N", default="2000", help="over all episodes (default: 2000)")
     add("--fps", metavar="F", help="steps a second (default: the environment's render_fps)")
+
+
+def _add_export(new: Callable[..., _Parser]) -> None:
+    add = new(
+        "export",
+        help="write a saved agent as ONNX",
+        description="Write an agent's deterministic policy as ONNX.",
+    ).add_argument
+    add("model", metavar="MODEL", help=_MODEL_HELP)
+    add("--out", metavar="FILE.onnx", required=True, help="the file to write")
 
 
 def _add_playing(parser: _Parser, episodes: int) -> None:
