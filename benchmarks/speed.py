@@ -17,22 +17,46 @@ from benchmarks.records import RESULTS, Results, table
 
 ROUNDS = 3
 LIBRARIES = {"canter": "Canter", "sb3": "SB3", "sbx": "SBX"}
-SBX_TARGET = 3
 MEMORY_LIMIT = 600  # MB
 
 
-def case(algorithm, env, target, n_envs=1, steps=20_480, warm_up=2_560, **settings):
+def case(algorithm, env, target, sbx=None, n_envs=1, steps=20_480, warm_up=2_560, **settings):
+    """`target` is the lead wanted over SB3, and `sbx` that over SBX, where it is compared."""
     work = {"algorithm": algorithm, "env": env, "n_envs": n_envs, "settings": settings}
-    return {**work, "steps": steps, "warm_up": warm_up, "target": target}
+    targets = {"sb3": target, **({"sbx": sbx} if sbx else {})}
+    return {**work, "steps": steps, "warm_up": warm_up, "targets": targets}
 
 
+ZOO_DQN = {  # RL Baselines3 Zoo's, for CartPole-v1
+    "learning_rate": 2.3e-3,
+    "batch_size": 64,
+    "buffer_size": 100_000,
+    "learning_starts": 1_000,
+    "target_update_interval": 10,
+    "train_freq": 256,
+    "gradient_steps": 128,
+    "exploration_fraction": 0.16,
+    "exploration_final_eps": 0.04,
+    "policy_kwargs": {"net_arch": [256, 256]},
+}
 STEADY = {
-    "ppo-cartpole": case("PPO", "CartPole-v1", 15),
+    "ppo-cartpole": case("PPO", "CartPole-v1", 15, 3),
     "ppo-cartpole-8": case(
-        "PPO", "CartPole-v1", 6, n_envs=8, steps=51_200, n_steps=32, batch_size=256, n_epochs=20
+        "PPO", "CartPole-v1", 6, 3, 8, 51_200, n_steps=32, batch_size=256, n_epochs=20
     ),
-    "ppo-halfcheetah": case("PPO", "HalfCheetah-v5", 7),
+    "ppo-halfcheetah": case("PPO", "HalfCheetah-v5", 7, 3),
     "a2c-cartpole": case("A2C", "CartPole-v1", 8),
+    "sac-pendulum": case("SAC", "Pendulum-v1", 2, 1.1, steps=600, warm_up=150),
+    "sac-pendulum-small": case(
+        *("SAC", "Pendulum-v1", 6, 1.8),
+        steps=1_500,
+        warm_up=150,
+        batch_size=100,
+        policy_kwargs={"net_arch": [64, 64]},
+    ),
+    "dqn-cartpole": case("DQN", "CartPole-v1", 8, 5, steps=12_000, warm_up=1_000),
+    "dqn-cartpole-zoo": case("DQN", "CartPole-v1", 3, 1.2, steps=5_120, warm_up=1_280, **ZOO_DQN),
+    "dqn-pong": case("DQN", "PongNoFrameskip-v4", 1.2, steps=400, warm_up=140, buffer_size=10_000),
 }
 COLD = {"cold-preset": [], "cold-defaults": ["--no-preset"]}
 
@@ -73,13 +97,14 @@ def best_threads(library, work):
     """From a shorter trial at each count, which is not reported."""
     cores = len(os.sched_getaffinity(0))
     counts = sorted({n for n in (1, 2, 4, 8, cores) if n <= cores})
-    trial = {**work, "warm_up": 1_024, "steps": 4_096 if library != "canter" else 40_960}
+    steps = min(work["steps"], 20_480) // (1 if library == "canter" else 5)
+    trial = {**work, "warm_up": work["warm_up"] or 1_024, "steps": steps}
     return max(counts, key=lambda threads: measure(job(library, trial), threads)["speed"])
 
 
 def run_steady(name, results):
     work = STEADY[name]
-    libraries = [key for key in LIBRARIES if key != "sbx" or work["algorithm"] != "A2C"]
+    libraries = ["canter", *work["targets"]]
     threads = {library: best_threads(library, work) for library in libraries}
     for _ in range(ROUNDS):
         for library in libraries:
@@ -109,7 +134,19 @@ def run_memory(name, results):
         results.add(name, {"library": "canter", "steps": steps, **run})
 
 
-RUNNERS = dict.fromkeys(STEADY, run_steady) | dict.fromkeys(COLD, run_cold) | {"memory": run_memory}
+def run_priorities(name, results):
+    """What a prioritised sample costs in a full replay, and what it costs the default DQN."""
+    for _ in range(ROUNDS):
+        for items in 100_000, 1_000_000:
+            work = {"items": items, "steps": 20_000}
+            results.add(name, {"items": items, **measure(job("sampling", work), 1)})
+        for prioritized in False, True:
+            work = case("DQN", "CartPole-v1", None, steps=60_000, prioritized=prioritized)
+            results.add(name, {"prioritized": prioritized, **measure(job("canter", work), 1)})
+
+
+RUNNERS = dict.fromkeys(STEADY, run_steady) | dict.fromkeys(COLD, run_cold)
+RUNNERS |= {"memory": run_memory, "priorities": run_priorities}
 
 
 def middle(runs, field, **match):
@@ -121,8 +158,12 @@ def verdict(ratio, target):
     return f"{ratio:.1f}x (target {target}x{'' if ratio >= target else ', MISSED'})"
 
 
+def limit(met, text):
+    return text if met else f"{text}, MISSED"
+
+
 def report(cases):
-    steady, cold, memory = [], [], []
+    steady, cold, memory, priorities = [], [], [], []
     for name, saved in cases.items():
         runs = saved["runs"]
         if name in STEADY:
@@ -130,7 +171,7 @@ def report(cases):
             for library, label in LIBRARIES.items():
                 if (speed := middle(runs, "speed", library=library)) is None:
                     continue
-                target = {"sb3": STEADY[name]["target"], "sbx": SBX_TARGET}.get(library)
+                target = STEADY[name]["targets"].get(library)
                 fields = (middle(runs, key, library=library) for key in ("seconds", "memory"))
                 threads = middle(runs, "threads", library=library)
                 lead = verdict(ours / speed, target) if target else ""
@@ -138,6 +179,14 @@ def report(cases):
         elif name in COLD:
             ours, theirs = (middle(runs, "seconds", library=key) for key in ("canter", "sb3"))
             cold.append([name, ours, theirs, verdict(theirs / ours, 3)])
+        elif name == "priorities":
+            few, many = (middle(runs, "speed", items=items) for items in (100_000, 1_000_000))
+            plain, chosen = (middle(runs, "speed", prioritized=x) for x in (False, True))
+            cost, loss = few / many, 1 - chosen / plain
+            priorities = [
+                ["a sample at 1M items, against 100k", f"{cost:.2f}x", limit(cost <= 2, "2x")],
+                ["the default DQN's loss of speed", f"{loss:.0%}", limit(loss <= 1 / 3, "33%")],
+            ]
         else:
             for steps in sorted({run["steps"] for run in runs}):
                 peak = middle(runs, "memory", steps=steps)
@@ -147,6 +196,7 @@ def report(cases):
         (["case", "library", *columns], steady),
         (["case", "Canter, s", "SB3, s", "Canter's lead"], cold),
         (["steps", f"peak MB (limit {MEMORY_LIMIT})"], memory),
+        (["prioritised replay", "cost", "limit"], priorities),
     ]
     return "\n\n".join(table(header, rows) for header, rows in tables if rows)
 

@@ -5,21 +5,30 @@ import sys
 import time
 
 
+def policy_of(case):
+    return "CnnPolicy" if "NoFrameskip" in case["env"] else "MlpPolicy"
+
+
 def make_canter(case):
     import canter
 
     model = getattr(canter, case["algorithm"])(
-        "MlpPolicy", case["env"], n_envs=case["n_envs"], seed=0, device="cpu", **case["settings"]
+        policy_of(case), case["env"], n_envs=case["n_envs"], seed=0, device="cpu", **case["settings"]
     )
     return model, lambda: model._trainer.progress.gradient_steps
 
 
 def make_peer(library, case):
-    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import VecFrameStack
 
     settings = {name: _schedule(value) for name, value in case["settings"].items()}
-    env = make_vec_env(case["env"], case["n_envs"])
-    return getattr(library, case["algorithm"])("MlpPolicy", env, seed=0, device="cpu", **settings)
+    if policy_of(case) == "CnnPolicy":
+        env = VecFrameStack(make_atari_env(f"ale_py:{case['env']}", case["n_envs"]), 4)
+    else:
+        env = make_vec_env(case["env"], case["n_envs"])
+    cls = getattr(library, case["algorithm"])
+    return cls(policy_of(case), env, seed=0, device="cpu", **settings)
 
 
 def _schedule(value):
@@ -32,18 +41,43 @@ def make_sb3(case):
     import stable_baselines3
 
     model = make_peer(stable_baselines3, case)
-    return model, lambda: int(next(iter(model.policy.optimizer.state.values()))["step"])
+    optimiser = getattr(model, "critic", model.policy).optimizer
+    return model, lambda: int(next(iter(optimiser.state.values()))["step"])
 
 
 def make_sbx(case):
     import sbx
 
     model = make_peer(sbx, case)
-    return model, lambda: int(model.policy.actor_state.step)
+    state = "actor_state" if case["algorithm"] == "PPO" else "qf_state"
+    return model, lambda: int(getattr(model.policy, state).step)
+
+
+def sample_priorities(case):
+    """Minibatches of 32 from a full replay of real steps, each followed by its new priorities."""
+    import gymnasium
+    import numpy as np
+
+    import canter
+    from canter.core.records import Update
+
+    env = gymnasium.make_vec("CartPole-v1", 500)
+    filling = {"buffer_size": case["items"], "gradient_steps": 0, "train_freq": 50}
+    model = canter.DQN("MlpPolicy", env, prioritized=True, learning_starts=0, seed=0, **filling)
+    replay, request = model.learn(case["items"])._trainer.store, Update(32, beta=0.5)
+    errors = np.random.default_rng(0).exponential(size=(case["steps"], 32))
+    replay.sample(request)
+    started = time.perf_counter()
+    for row in errors:
+        replay.feedback(replay.sample(request), row)
+    speed = round(case["steps"] / (time.perf_counter() - started), 1)
+    print(json.dumps({"steps": case["steps"], "speed": speed}))
 
 
 def main():
     library, case = sys.argv[1], json.loads(sys.argv[2])
+    if library == "sampling":
+        return sample_priorities(case)
     model, gradient_steps = globals()[f"make_{library}"](case)
     if case["warm_up"]:
         model.learn(case["warm_up"])

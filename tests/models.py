@@ -4,6 +4,7 @@ import numpy as np
 
 import canter
 from canter.api.algorithms import ALGORITHMS
+from canter.run.collector import Watch
 
 # Settings that make an iteration of 16 steps. The contract suite runs over all of these.
 ON_POLICY = {"PPO": {"n_steps": 16, "batch_size": 8, "n_epochs": 2}, "A2C": {"n_steps": 16}}
@@ -46,5 +47,7 @@ def first_rollout(model):
     trainer = model._trainer
     trainer.progress.budget = trainer.progress.steps + 1
     trainer.attach(model._envs, replay=True)
-    next(event for event in trainer.run(watch_steps=True) if event.name == "COLLECTED")
+    watch = Watch()
+    watch.wake_at = 0
+    next(event for event in trainer.run(watch) if event.name == "COLLECTED")
     return trainer.collector.chunk

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from canter.api.algorithms import A2C, DDPG, DQN, PPO, SAC, TD3, load
     from canter.api.evaluation import evaluate_policy
     from canter.api.families import HerReplayBuffer
+    from canter.api.resuming import resume
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "HerReplayBuffer",
     "evaluate_policy",
     "load",
+    "resume",
 ]
 
 # Imported on first use, so that `canter --help` does not wait for JAX.
@@ -30,6 +32,7 @@ _HOMES = {
     **dict.fromkeys(("A2C", "DDPG", "DQN", "PPO", "SAC", "TD3", "load"), "canter.api.algorithms"),
     "HerReplayBuffer": "canter.api.families",
     "evaluate_policy": "canter.api.evaluation",
+    "resume": "canter.api.resuming",
 }
 
 

@@ -149,7 +149,7 @@ class OffPolicy:
         config = self.config
         if progress.due:
             return self._next_update(progress)
-        if progress.steps >= progress.budget:
+        if progress.spent:
             return Done()
         episodes, filling = config.episodes, progress.stored < config.learning_starts
         return Collect(

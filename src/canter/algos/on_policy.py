@@ -138,7 +138,7 @@ class OnPolicy:
     def next(self, progress: Progress) -> Collect | Update | Done:
         if progress.due:
             return self.config.request()
-        if progress.steps >= progress.budget:
+        if progress.spent:
             return Done()
         return Collect(self.config.n_steps, self.config.sde_sample_freq)
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from canter.core.errors import SettingTypeError, brief
+from canter.core.errors import SettingTypeError, brief, warn
+from canter.core.records import State
 from canter.report.logger import Logger
 
 _HOOKS = (
@@ -30,6 +31,7 @@ class BaseCallback:
     n_calls = 0  # calls of `_on_step`: one for each step of the whole batch of environments
     num_timesteps = 0
     verbose = 0
+    parent: Any = None  # the event callback that triggers this one
 
     def __init__(self, verbose: int = 0) -> None:
         self.verbose = verbose
@@ -62,6 +64,16 @@ class BaseCallback:
 
     def on_training_end(self) -> None:
         self._on_training_end()
+
+    def get_state(self) -> State:
+        """What a checkpoint should keep of your own: numbers, text, arrays, lists and dicts."""
+        return {}
+
+    def set_state(self, state: State) -> None:
+        """On a resume, after `_on_training_start`."""
+
+    def _children(self) -> Sequence[Any]:
+        return ()
 
     def _init_callback(self) -> None:
         """`self.model` has been set."""
@@ -104,7 +116,12 @@ class CallbackList(BaseCallback):
     def _each(self, hook: str, *args: Any) -> list[Any]:
         return [getattr(callback, hook)(*args) for callback in self.callbacks]
 
+    def _children(self) -> Sequence[Any]:
+        return self.callbacks
+
     def _init_callback(self) -> None:
+        for callback in self.callbacks:
+            callback.parent = self.parent
         self._each("init_callback", self.model)
 
     def _on_training_start(self) -> None:
@@ -121,6 +138,64 @@ class CallbackList(BaseCallback):
 
     def _on_training_end(self) -> None:
         self._each("on_training_end")
+
+
+class EventCallback(BaseCallback):
+    """Runs `callback` whenever a subclass calls `_on_event`."""
+
+    def __init__(self, callback: Any = None, verbose: int = 0) -> None:
+        super().__init__(verbose)
+        self.callback = None if callback is None else as_callback(callback)
+
+    def _children(self) -> Sequence[Any]:
+        return [self.callback] if self.callback else []
+
+    def init_callback(self, model: Any) -> None:
+        super().init_callback(model)
+        for child in self._children():
+            child.parent = self
+            child.init_callback(model)
+
+    def on_training_start(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
+        super().on_training_start(locals_, globals_)
+        for child in self._children():
+            child.on_training_start(locals_, globals_)
+
+    def _on_event(self) -> bool:
+        return self.callback is None or goes_on(self.callback.on_step())
+
+
+def callback_state(callback: Any) -> State:
+    if not isinstance(callback, BaseCallback):
+        return {"class": type(callback).__name__}
+    return {
+        "class": type(callback).__name__,
+        "n_calls": callback.n_calls,
+        "own": callback.get_state(),
+        "children": [callback_state(child) for child in callback._children()],
+    }
+
+
+def restore_callback(callback: Any, state: State) -> None:
+    """Each callback gets the state of the first one of its class that the run had."""
+
+    def saved(state: State) -> list[State]:
+        return [state, *(x for child in state.get("children", ()) for x in saved(child))]
+
+    def give(callback: Any) -> None:
+        own = next((x for x in left if x["class"] == type(callback).__name__), None)
+        left[:] = [x for x in left if x is not own]
+        if isinstance(callback, BaseCallback):
+            if own:
+                callback.n_calls = own["n_calls"]
+                callback.set_state(own["own"])
+            for child in callback._children():
+                give(child)
+
+    left = saved(state)
+    give(callback)
+    if lost := [x["class"] for x in left if x["class"] not in ("CallbackList", "ConvertCallback")]:
+        warn(f"This run had the callback {lost[0]}, and goes on without it.")
 
 
 def as_callback(callback: Any) -> BaseCallback:

@@ -5,16 +5,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from canter.core.errors import CanterError
+from canter.core.errors import MissingPackageError
 from canter.core.files import replacing
 from canter.run.folder import check_path
 
 if TYPE_CHECKING:
     from canter.api.model import Model
-
-
-class MissingPackageError(CanterError, ImportError):
-    """A feature needs one of Canter's extras, which is not installed."""
 
 
 def onnx_path(path: Any) -> Path:

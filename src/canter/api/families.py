@@ -6,9 +6,9 @@ from typing import Any
 
 from canter.api.model import Model
 from canter.api.prefill import prefill_script
-from canter.api.saving import SavedModel, replay_contents
+from canter.api.saving import SavedModel, replay_state
 from canter.core.errors import EnvError, MissingFileError, SpaceError, UsageError
-from canter.core.spaces import Layout, space_from_state, space_to_state
+from canter.core.spaces import Layout, space_from_state
 from canter.data.hindsight import Hindsight
 from canter.envs.slots import Envs
 from canter.run import archive
@@ -72,13 +72,8 @@ class OffPolicyModel(Model):
 
     def save_replay_buffer(self, path: Any) -> None:
         """Write the replay to `path`.zip; a name that ends in .pkl is kept, and holds no pickle."""
-        state = {
-            "observation_space": space_to_state(self.observation_space),
-            "action_space": space_to_state(self.action_space),
-            "moment": self._trainer.moment,
-            "replay": replay_contents(self),
-        }
-        archive.write(_replay_path(path), state, "replay")
+        with self._timing("saving"):
+            archive.write(_replay_path(path), replay_state(self), "replay")
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """Replace the replay with a saved one, which was filled under the same settings.
@@ -105,10 +100,11 @@ class OffPolicyModel(Model):
                 "episodes cannot go on. Leave truncate_last_traj=True."
             )
         store.set_contents(state["replay"])  # type: ignore[attr-defined]
+        self._inexact = None if follows else "the replay was saved at another step"
         if not follows:
             self._trainer.leave_episodes()
 
 
 def _replay_path(path: Any) -> Path:
     text = check_path("path", path)
-    return Path(text) if text.endswith(".pkl") else model_path(text)
+    return Path(text) if text.endswith((".pkl", ".replay")) else model_path(text)

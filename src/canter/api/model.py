@@ -1,30 +1,31 @@
 """What every algorithm's class offers: Stable-Baselines3's interface over Canter's parts."""
 
+import contextlib
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
 import canter
 from canter.api import parameters, stored_settings
 from canter.api.arguments import Arguments
-from canter.api.callbacks import as_callback
+from canter.api.evaluator import Evaluator
+from canter.api.learn_options import LearnOptions
 from canter.api.prediction import Predictor, Query
 from canter.api.saving import Parked, SavedModel, save_model
-from canter.api.session import Session, tensorboard_folder
+from canter.api.session import Session
 from canter.api.settings import RunSettings
 from canter.core import seeds
 from canter.core.errors import (
     FormatError,
     SettingError,
     SettingTypeError,
-    SpaceError,
     UsageError,
-    brief,
     warn,
 )
-from canter.core.settings import Settings, flag, optional, refuse_unknown, text, whole
+from canter.core.records import State
+from canter.core.settings import Settings, flag, refuse_unknown
 from canter.core.spaces import Layout
 from canter.data.normaliser import Normaliser
 from canter.data.ring import Shape
@@ -32,6 +33,7 @@ from canter.envs.frame_stack import find_stacking
 from canter.envs.interface import class_names
 from canter.envs.make import describing_id, make_envs
 from canter.envs.slots import Envs
+from canter.envs.tally import Tally
 from canter.report.episodes import RecentEpisodes
 from canter.report.logger import Logger
 from canter.run import runtime
@@ -65,14 +67,15 @@ class Model:
         actions: Layout,
         envs: Envs | None,
         network_seed: int | None = None,
+        folder: RunFolder | None = None,
     ) -> None:
         runtime.configure()
         device = runtime.find_device(run.device)
         seed = seeds.fresh_seed() if run.seed is None else run.seed
         self._network_seed = seed if network_seed is None else network_seed
         self._run = dataclasses.replace(run, seed=seed)
-        self._folder = RunFolder(run.run_dir) if run.run_dir else None
-        if self._folder:
+        self._folder = folder or (RunFolder(run.run_dir) if run.run_dir else None)
+        if self._folder and not folder:
             self._folder.check_free()
         self._observations, self._actions = observations, actions
         self._algorithm = algorithm = type(self)._assemble(
@@ -86,11 +89,18 @@ class Model:
         normaliser = Normaliser(shapes) if run.normalize else None
         self._trainer = Trainer(algorithm, store, normaliser, at_random(actions), seed, device)
         self._predictor = Predictor(self._trainer, observations, actions)
-        self._episodes, self._logger = RecentEpisodes(run.stats_window_size), Logger()
+        self._episodes = RecentEpisodes(run.stats_window_size, run.info_keys)
+        self._logger = Logger()
         self._envs: Envs | None = None
         self._source: Any = None  # `env` as the user gave it
         self._env_id: str | None = None
-        self._masked = self._learning = False
+        self._masked = False
+        self._inexact: str | None = None  # why going on from the loaded file cannot be exact
+        self._session: Session | None = None
+        # What a later `learn` goes on with:
+        self._evaluator: Evaluator | None = None
+        self._tracker_id: str | None = None
+        self._tensorboards: dict[Path, Path] = {}
 
     def _use(self, source: Any, envs: Envs) -> None:
         self._source, self._envs = source, envs
@@ -113,22 +123,31 @@ class Model:
         return cls._restore(saved, env, overrides)
 
     @staticmethod
-    def _open_saved(saved: SavedModel, env: Any = None, overrides: Any = ()) -> "Model":
+    def _open_saved(
+        saved: SavedModel, env: Any = None, overrides: Any = (), folder: RunFolder | None = None
+    ) -> "Model":
+        """With `folder`, the model goes on writing to the run that it comes from."""
         if saved.algorithm not in ALGORITHMS:
             raise FormatError(
                 f"{saved.path} holds a {saved.algorithm!r} model, which this Canter does not "
                 "have. Upgrade Canter."
             )
-        return ALGORITHMS[saved.algorithm]._restore(saved, env, dict(overrides))
+        return ALGORITHMS[saved.algorithm]._restore(saved, env, dict(overrides), folder)
 
     @classmethod
-    def _restore(cls, saved: SavedModel, env: Any, overrides: Mapping[str, Any]) -> Self:
+    def _restore(
+        cls, saved: SavedModel, env: Any, overrides: Any, folder: RunFolder | None = None
+    ) -> Self:
+        if folder:
+            overrides = {**overrides, "run_dir": folder.path}
         config, run = saved.settings(cls._arguments, env, overrides)
         model = cls.__new__(cls)
         envs = None if env is None else _open(env, config, run)
         if envs:
-            check_spaces(envs, saved.observations, saved.actions, exactly=True)
-        model._build(config, run, saved.observations, saved.actions, envs, saved.network_seed)
+            envs.check_spaces(saved.observations, saved.actions, exactly=True)
+        with saved.bounding_networks():
+            spaces = saved.observations, saved.actions
+            model._build(config, run, *spaces, envs, saved.network_seed, folder)
         model._env_id = saved.env_id
         if envs:
             model._use(env, envs)
@@ -150,6 +169,12 @@ class Model:
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
+        *,
+        eval_env: Any = None,
+        eval_freq: int | None = None,
+        n_eval_episodes: int = 5,
+        eval_log_path: Any = None,
+        max_seconds: float | None = None,
         **unknown: Any,
     ) -> Self:
         """Train for `total_timesteps` more steps, rounded up to whole rollouts.
@@ -163,41 +188,59 @@ class Model:
             reset_num_timesteps: count from zero, with new episodes and restarted schedules.
                 False goes on from where the last call stopped.
             progress_bar: show steps, speed, time left and the recent return.
+            eval_env: where to evaluate, in any form that `env` takes. By default a new copy of
+                the training environment.
+            eval_freq: steps between evaluations; 10,000 if only `eval_env` is given.
+            eval_log_path: a folder for `evaluations.npz` and `best_model.zip`. By default, any
+                `run_dir`.
+            max_seconds: stop on the first step after this much wall-clock time.
         """
-        refuse_unknown(unknown, list(inspect.signature(self.learn).parameters)[:-1], "learn")
-        total = whole(0)("total_timesteps", total_timesteps)
-        tb_log_name = optional(text)("tb_log_name", tb_log_name)
+        refuse_unknown(unknown, LearnOptions.fields(), "learn")
         interval = self._log_interval if log_interval is _UNSET else log_interval
-        interval = optional(whole(1))("log_interval", interval)
-        fresh = flag("reset_num_timesteps", reset_num_timesteps)
-        progress_bar = flag("progress_bar", progress_bar)
-        callback = None if callback is None else as_callback(callback)
-        envs = self._ready_to_learn(total)
-
-        trainer = self._trainer
-        if fresh:
-            trainer.leave_episodes()
-            self._episodes.clear()
-            trainer.progress.restart()
-        trainer.progress.budget = trainer.progress.steps + total
-        self._algorithm.config.hyperparameters(trainer.progress)  # a bad schedule fails early
-        trainer.attach(envs, replay=self._run.replay_episodes)
-        self._note_masks(envs)
-        name, root = self._arguments.algorithm, self._run.tensorboard_log
-        if self._folder:
-            settings = stored_settings.store(self._settings(), tables=False)
-            about = {"canter": canter.__version__, "algorithm": name, "env": self._env_id}
-            self._folder.claim({**about, "steps": total, "settings": settings})
-        tensorboard = tensorboard_folder(root, tb_log_name or name, fresh=fresh) if root else None
-        self._learning = True
-        try:
-            Session(self, envs, callback, interval).run(tensorboard, progress_bar)
-        finally:
-            self._learning = False
+        usual: Any = (
+            total_timesteps,
+            callback,
+            interval,
+            tb_log_name,
+            reset_num_timesteps,
+            progress_bar,
+        )
+        ours: Any = eval_env, eval_freq, n_eval_episodes, eval_log_path, max_seconds
+        self._learn(LearnOptions(*usual, *ours))
         return self
 
-    def _ready_to_learn(self, total: int) -> Envs:
-        progress = self._trainer.progress
+    def _learn(self, options: LearnOptions, resumed: State | None = None) -> None:
+        envs = self._ready_to_learn(options, bool(resumed))
+        config = {
+            "canter": canter.__version__,
+            "algorithm": self._arguments.algorithm,
+            "env": self._env_id,
+            "steps": options.total_timesteps,
+            "eval_freq": options.eval_freq,
+            "n_eval_episodes": options.eval_freq and options.n_eval_episodes,
+            "max_seconds": options.max_seconds,
+            "settings": stored_settings.store(self._settings(), tables=False),
+        }
+        self._session = Session(self, envs, options, resumed)
+        try:
+            self._session.run(config)
+        finally:
+            self._session = None
+
+    @property
+    def _learning(self) -> bool:
+        return self._session is not None
+
+    def _timing(self, phase: str) -> Any:
+        return self._session.phases.timing(phase) if self._session else contextlib.nullcontext()
+
+    def _announce(self, path: Path, kind: str) -> None:
+        """Tell the trackers of a saved model."""
+        if self._session:
+            self._session.logs.model_saved(path, kind, self.num_timesteps)
+
+    def _ready_to_learn(self, options: LearnOptions, resumed: bool) -> Envs:
+        progress, total = self._trainer.progress, options.total_timesteps
         progress.stored = self._trainer.store.added
         if self._learning:
             raise UsageError("learn was called from its own callback. Let the first call return.")
@@ -210,8 +253,12 @@ class Model:
         for lacking in stored_settings.absent(values):
             lacking()
         stored_settings.announce_tables(values)
-        if reason := self._algorithm.config.shortfall(total, progress, self._envs.count):
+        reason = self._algorithm.config.shortfall(total, progress, self._envs.count)
+        if reason and not resumed:
             warn(f"total_timesteps={total:,} is less than one update needs {reason}.")
+        if self._inexact and (resumed or not options.reset_num_timesteps):
+            warn(f"This run will differ from one that never stopped: {self._inexact}.")
+        self._inexact = None
         return self._envs
 
     def _note_masks(self, envs: Envs) -> None:
@@ -254,6 +301,12 @@ class Model:
         if not isinstance(given, Mapping):
             given = SavedModel.read(given).parameters
         parameters.set_parameters(self._trainer, self._algorithm.packings, given, exact_match)
+
+    def export_onnx(self, path: Any) -> None:
+        """Write the deterministic policy, from raw observations to actions, as an ONNX file."""
+        from canter.api.export import export_onnx
+
+        export_onnx(self, path)
 
     def close(self) -> None:
         """Close the environments that the model made. It can still predict and be saved."""
@@ -333,18 +386,8 @@ def _copied(value: Any) -> Any:
 def _open(env: Any, config: Any, run: RunSettings) -> Envs:
     envs = make_envs(env, run.recipe())
     envs.use_masking = getattr(config, "use_masking", None)
+    envs.tally = Tally(run.info_keys, envs.count) if run.info_keys else None
     if run.normalize and "VecNormalize" in class_names(envs.env):
         raise SettingError("normalize=True would normalise a VecNormalize again. Use one of them.")
     config.check_slots(envs.count)
     return envs
-
-
-def check_spaces(envs: Envs, observations: Layout, actions: Layout, *, exactly: bool) -> None:
-    """Refuse environments that a model was not made for. Actions must always match exactly."""
-    pairs = (observations, envs.observations, exactly), (actions, envs.actions, True)
-    for ours, theirs, strict in pairs:
-        if not ours.matches(theirs, exactly=strict):
-            raise SpaceError(
-                f"{envs.name} has the {ours.role} space {brief(theirs.space)}, and the model was "
-                f"made for {brief(ours.space)}. Use the environment and wrappers it learnt on."
-            )

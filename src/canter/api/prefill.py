@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from canter.api.model import Model, check_spaces
+from canter.api.model import Model
 from canter.core.errors import SpaceError
 from canter.core.records import Arrays, Chunk
 from canter.envs.slots import VALUE_ERRORS, Envs
@@ -16,7 +16,7 @@ from canter.run.scripts import Script
 def prefill_script(actor: Any, envs: Envs) -> Script:
     """A model acts deterministically, on the batch; a function on one observation at a time."""
     if isinstance(actor, Model):
-        check_spaces(envs, actor._observations, actor._actions, exactly=False)
+        envs.check_spaces(actor._observations, actor._actions, exactly=False)
     state = None
 
     def ask(chunk: Chunk, t: int) -> Arrays:

@@ -1,34 +1,47 @@
 """What a model file holds. docs/formats.md describes it."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import canter
 from canter.api import stored_settings
 from canter.api.arguments import Arguments
 from canter.api.settings import RunSettings
-from canter.core.errors import ReplayMismatchError, SettingError, UsageError
+from canter.core.errors import (
+    FormatError,
+    MissingFileError,
+    NewerFormatError,
+    ReplayMismatchError,
+    SettingError,
+    UsageError,
+    warn,
+)
 from canter.core.records import State
 from canter.core.spaces import Layout, space_from_state, space_to_state
 from canter.envs.make import describing_id, is_instance, kept_kwargs
+from canter.nets.layers import at_most
 from canter.run import archive
-from canter.run.folder import find_model, model_path
+from canter.run.folder import RunFolder, find_model, model_path
 
 if TYPE_CHECKING:
     from canter.api.model import Model
 
 # These belong to the machine that saved. A file must not choose what a later run opens.
-_LOCAL = ("device", "run_dir", "checkpoint_freq", "tensorboard_log", "prefill")
+LOCAL = (
+    *("device", "run_dir", "checkpoint_freq", "keep_checkpoints"),
+    *("tensorboard_log", "loggers", "prefill"),
+)
 # The saved arrays have no meaning under other values of these.
 _STRUCTURAL = ("policy", "normalize", "use_sde", "use_rms_prop", "frame_stack", "preset")
 _FREE_OPTIONS = ("optimizer_kwargs", "features_extractor_kwargs")
 
 
-def save_model(model: "Model", path: Any, replay: bool) -> None:
-    settings = {name: value for name, value in model._settings().items() if name not in _LOCAL}
-    state = {
+def model_state(model: "Model") -> State:
+    settings = {name: value for name, value in model._settings().items() if name not in LOCAL}
+    return {
         "canter": canter.__version__,
         "algorithm": model._arguments.algorithm,
         "env": model._env_id,
@@ -42,9 +55,23 @@ def save_model(model: "Model", path: Any, replay: bool) -> None:
         "predictor": model._predictor.get_state(),
         "episodes": model._episodes.get_state(),
     }
-    if replay and model._has_replay:
-        state["replay"] = replay_contents(model)
-    archive.write(model_path(path), state)
+
+
+def save_model(model: "Model", path: Any, replay: bool) -> None:
+    with model._timing("saving"):
+        more = {"replay": replay_contents(model)} if replay and model._has_replay else {}
+        archive.write(model_path(path), model_state(model) | more)
+
+
+def replay_state(model: "Model") -> State:
+    """What a replay's own file holds."""
+    return {
+        "observation_space": space_to_state(model.observation_space),
+        "action_space": space_to_state(model.action_space),
+        "moment": model._trainer.moment,
+        "gradient_steps": model._trainer.progress.gradient_steps,
+        "replay": replay_contents(model),
+    }
 
 
 def replay_contents(model: "Model") -> State:
@@ -79,8 +106,8 @@ class Parked:
 
 class SavedModel:
     def __init__(self, path: Path, state: State) -> None:
-        self.path, self._state = path, state
-        with self._reading():
+        self.path, self.state = path, state
+        with self.reading():
             self.algorithm = str(state["algorithm"])
             self.env_id = None if state["env"] is None else str(state["env"])
             self.network_seed = int(state["network_seed"])
@@ -88,15 +115,15 @@ class SavedModel:
             self.actions = Layout(space_from_state(state["action_space"]), "action")
             self.parameters = dict(state["parameters"])
             values = stored_settings.restore(state["settings"])
-            self._values = {name: value for name, value in values.items() if name not in _LOCAL}
+            self.values = {name: value for name, value in values.items() if name not in LOCAL}
 
     @classmethod
-    def read(cls, path: Any) -> Self:
+    def read(cls, path: Any) -> "SavedModel":
         found = find_model(path)
-        return cls(found, archive.read(found))
+        return _furthest(found) if isinstance(found, RunFolder) else cls(found, archive.read(found))
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
+    def reading(self) -> Iterator[None]:
         try:
             yield
         except ReplayMismatchError:
@@ -104,12 +131,23 @@ class SavedModel:
         except (LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
             raise archive.damaged(self.path, error) from None
 
+    @contextlib.contextmanager
+    def bounding_networks(self) -> Iterator[None]:
+        """With some room, so that a network of merely another shape gets the better message."""
+        with self.reading():
+            held = sum(array.size for array in self.parameters["policy"].values())
+        try:
+            with at_most(4 * held + 2**20):
+                yield
+        except FormatError as error:
+            raise archive.damaged(self.path, error) from None
+
     def settings(
         self, arguments: Arguments, env: Any, overrides: Mapping[str, Any]
     ) -> tuple[Any, RunSettings]:
-        with self._reading():
-            before = arguments.split(self._values)
-        saved = dict(self._values)
+        with self.reading():
+            before = arguments.split(self.values)
+        saved = dict(self.values)
         if env is not None and is_instance(env):
             saved["n_envs"] = None  # an instance has as many slots as it has
         if env is not None and "env_kwargs" not in overrides:
@@ -141,12 +179,12 @@ class SavedModel:
 
     def fill(self, model: "Model") -> None:
         """Give a model that was just built all that the saved one had learnt and counted."""
-        state, trainer = self._state, model._trainer
+        state, trainer = self.state, model._trainer
         lacks_optimiser = any(stored_settings.absent(model._settings()["policy_kwargs"]))
-        with self._reading():
+        with self.reading():
             if lacks_optimiser:  # then the model can predict and be saved, but cannot learn
                 trainer.optimiser = tuple(self.parameters["policy.optimizer"].values())
-            reseeded, fresh = model.seed != self._values["seed"], trainer.store.get_state()
+            reseeded, fresh = model.seed != self.values["seed"], trainer.store.get_state()
             trainer.set_state(state["trainer"])
             model._episodes.set_state(state["episodes"])
             model._predictor.set_state(state["predictor"])
@@ -163,3 +201,62 @@ class SavedModel:
         if reseeded:  # then every random number comes from the new seed
             trainer.leave_episodes()
             trainer.store.set_state(fresh or trainer.store.get_state())
+        if model._has_replay and model._envs and "replay" not in state:
+            self._find_replay(model)
+
+    def _find_replay(self, model: "Model") -> None:
+        """A run folder keeps one, beside its newest checkpoint."""
+        trainer: Any = model._trainer
+        folder = RunFolder(self.path.parent.parent if "run" in self.state else self.path.parent)
+        belongs = self.path.absolute() in (folder.model, *folder.list_checkpoints())
+        files = folder.list_checkpoints(".replay") if belongs else []
+        moment = list(trainer.moment), trainer.progress.gradient_steps
+        for file in sorted(files, key=lambda file: file.stem != self.path.stem):
+            try:
+                found = archive.read(file, "replay")
+                with self.reading():
+                    trainer.store.set_contents(found["replay"])
+            except (FormatError, ReplayMismatchError) as error:
+                warn(f"{file} was not used. {error}")
+                continue
+            if (list(found["moment"]), found["gradient_steps"]) != moment:
+                trainer.leave_episodes()
+                model._inexact = f"the replay is that of {file.name}, and new episodes start"
+            return
+        if self.state["trainer"]["progress"]["stored"]:
+            model._inexact = "the model was saved without its replay, which must fill again first"
+
+
+def newest_checkpoint(folder: RunFolder) -> SavedModel:
+    return _first_whole(folder.list_checkpoints())
+
+
+def _first_whole(paths: list[Path]) -> SavedModel:
+    for path, earlier in itertools.pairwise(paths):
+        try:
+            return SavedModel(path, archive.read(path))
+        except NewerFormatError:
+            raise
+        except FormatError:
+            warn(f"{path} is damaged, so the one before it is used: {earlier}.")
+    return SavedModel(paths[-1], archive.read(paths[-1]))
+
+
+def _furthest(folder: RunFolder) -> SavedModel:
+    """Of a run's whole models, the one that has learnt the most."""
+    groups = [[folder.model], folder.list_checkpoints(), [folder.rescued]]
+    found, failures = [], []
+    for paths in groups:
+        try:
+            found += [_first_whole(paths)] if paths and paths[0].is_file() else []
+        except NewerFormatError:
+            raise
+        except FormatError as error:
+            failures.append(error)
+    if not found:
+        raise (*failures, MissingFileError(f"The run in {folder.path} has saved no model yet."))[0]
+    with found[0].reading():
+        chosen = max(found, key=lambda saved: saved.state["trainer"]["progress"]["gradient_steps"])
+    for failure in failures:
+        warn(f"{failure} Canter uses {chosen.path}.")
+    return chosen

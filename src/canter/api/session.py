@@ -1,153 +1,251 @@
-"""One call of `learn`: logs, callbacks and checkpoints, listening to the loop's events."""
+"""One call of `learn`: logs, callbacks, evaluation and checkpoints, listening to the loop."""
 
 import contextlib
-import itertools
+import math
+import sys
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from canter.api.callbacks import BaseCallback, goes_on
+from canter.api.callbacks import callback_state, goes_on, restore_callback
+from canter.api.checkpoints import Checkpoints
+from canter.api.evaluator import Evaluator
+from canter.api.learn_options import LearnOptions
+from canter.api.logs import Logs
 from canter.api.step_locals import StepLocals
-from canter.core.records import Episode
+from canter.core.errors import warn
+from canter.core.records import Episode, State
 from canter.envs.slots import Envs
-from canter.report.logger import CsvWriter, TensorBoardWriter, TerminalWriter, Writer
-from canter.run.folder import numbered
+from canter.report.log_files import plain_value
+from canter.report.phases import Phases
+from canter.run.collector import Watch
+from canter.run.signals import Interruption
 from canter.run.trainer import Event
 
 if TYPE_CHECKING:
     from canter.api.model import Model
 
-
-class _Verbose(TerminalWriter):
-    """Prints while `model.verbose` is set, which a callback may change."""
-
-    def __init__(self, model: "Model") -> None:
-        self._model = model
-
-    def write(self, row: Any, step: int) -> None:
-        if self._model.verbose:
-            super().write(row, step)
+CHECKPOINT_SECONDS = 300  # between checkpoints, where no checkpoint_freq is given
+_COUNTERS = ("first_step", "logged_step", "logged_updates", "iterations", "episodes", "next_log")
 
 
 class Session:
     def __init__(
-        self, model: "Model", envs: Envs, callback: BaseCallback | None, log_interval: int | None
+        self, model: "Model", envs: Envs, options: LearnOptions, saved: State | None = None
     ) -> None:
-        self._model, self._envs, self._callback = model, envs, callback
-        self._trainer, self._folder = model._trainer, model._folder
-        self._progress, self._log_interval = self._trainer.progress, log_interval
-        self._started = time.perf_counter()
-        self._first_step = self._logged_step = self._checked_step = self._progress.steps
-        self._logged_updates, self._next_log = self._progress.updates, log_interval or 0
-        self._iterations = self._episodes = 0  # in this call
-        self._locals = StepLocals(envs, self=model, total_timesteps=self._progress.budget)
+        """`saved` is this object's state in the checkpoint that the run resumes from."""
+        self._model, self._envs, self.options, self._saved = model, envs, options, saved
+        self._trainer, self._callback = model._trainer, options.callback
+        self._progress, self._watch = self._trainer.progress, Watch()
+        self.phases = Phases(self._watch.seconds)
+        self._signal = Interruption(self._wake, terminate=model._folder is not None)
+        name = options.tb_log_name or model._arguments.algorithm
+        fresh = options.reset_num_timesteps
+        self.logs = Logs(model, name, fresh=fresh, saved=saved["logs"] if saved else None)
+        self._checkpoints = model._folder and Checkpoints(model, model._folder, self)
+        self._evaluator = Evaluator.for_learn(model, options)
+        self._locals, self.cleanup = StepLocals(envs, self=model), contextlib.ExitStack()
 
-    def run(self, tensorboard: Path | None, show_progress: bool) -> None:
-        model, folder = self._model, self._folder
-        self._envs.finished.clear()  # any that a failed run left
-        with contextlib.ExitStack() as stack:
-            writers: list[Writer] = [_Verbose(model)]
-            stack.callback(setattr, model.logger, "writers", ())
-            if folder:
-                writers.append(stack.enter_context(contextlib.closing(CsvWriter(folder.progress))))
-            if tensorboard:
-                writers.append(
-                    stack.enter_context(contextlib.closing(TensorBoardWriter(tensorboard)))
-                )
-            model.logger.writers = writers
-            if show_progress:
-                from canter.report.progress_bar import progress_bar
-
-                stack.enter_context(progress_bar(self._progress, model._episodes))
+    def run(self, config: dict[str, Any]) -> None:
+        with self.cleanup as stack:
+            if self._evaluator:
+                stack.callback(self._evaluator.close)
+            stack.enter_context(self._signal)
+            if self._checkpoints:
+                stack.enter_context(self._checkpoints.holding(resuming=bool(self._saved)))
+            self._begin()
+            self.logs.open(stack, config)
             try:
-                self._listen()
+                with self._progress_bar():
+                    self._start(config)
+                    finished = self._listen()
+                self._end(finished)
             except (Exception, KeyboardInterrupt) as error:
-                if folder:
-                    self._rescue(error)
+                if self._checkpoints:
+                    self._checkpoints.after_failure(error, save=not self._signal.insisted)
                 raise
-        if folder:
-            model.save(folder.model)
 
-    def _listen(self) -> None:
-        callback, trainer = self._callback, self._trainer
-        if callback:
+    def _begin(self) -> None:
+        model, options, trainer, progress = self._model, self.options, self._trainer, self._progress
+        if options.reset_num_timesteps and not self._saved:
+            trainer.leave_episodes()
+            model._episodes.clear()
+            progress.restart()
+        if not self._saved:
+            progress.budget = progress.steps + options.total_timesteps
+        model._algorithm.config.hyperparameters(progress)  # a bad schedule fails early
+        self._locals["total_timesteps"] = progress.budget
+        trainer.attach(self._envs, replay=model._run.replay_episodes)
+        model._note_masks(self._envs)
+        self._envs.finished.clear()  # any that a failed run left
+        self._first_step = self._logged_step = self._passed = progress.steps
+        self._logged_updates, self._next_log = progress.updates, options.log_interval or 0
+        self._iterations = self._episodes = 0  # in this call
+        if self._saved:
+            for name in _COUNTERS:
+                setattr(self, f"_{name}", int(self._saved[name]))
+            self._passed = self._saved["passed"]
+            self.phases.set_state(self._saved["phases"])
+            model.logger.name_to_value = dict(self._saved["recorded"])
+            model.logger._row_wanted = self._saved["row_wanted"]
+            if self._evaluator and self._saved["evaluator"]:
+                self._evaluator.set_state(self._saved["evaluator"])
+        self._saved_at = self.phases.elapsed
+        self._deadline = self.phases.elapsed + (options.max_seconds or math.inf)
+        every = None if self._saved else options.eval_freq
+        if every and _next_multiple(progress.steps, every) > progress.budget:
+            warn(f"eval_freq={every:,} is past the budget, so the run may never be evaluated.")
+
+    def _progress_bar(self) -> Any:
+        if not self.options.progress_bar:
+            return contextlib.nullcontext()
+        from canter.report.progress_bar import progress_bar
+
+        return progress_bar(self._progress, self._model._episodes)
+
+    def _start(self, config: dict[str, Any]) -> None:
+        if callback := self._callback:
             callback.init_callback(self._model)
             callback.on_training_start(self._locals, {})
-        for event in trainer.run(watch_steps=callback is not None):
-            if event is Event.UPDATED or callback is None:
+            if self._saved and self._saved["callback"]:
+                restore_callback(callback, self._saved["callback"])
+        if self._checkpoints:
+            self._checkpoints.begin(config, resuming=bool(self._saved))
+
+    def _wake(self) -> None:
+        self._watch.wake_at = 0
+
+    def _set_alarm(self) -> None:
+        """Have the loop yield at the next step where there is something to do."""
+        periods = self.options.eval_freq, self._model._run.checkpoint_freq
+        due = [_next_multiple(self._passed, every) for every in periods if every]
+        self._watch.wake_at = min(due, default=math.inf)
+        if self._callback or self.options.max_seconds or self._signal.caught:
+            self._wake()
+
+    def _listen(self) -> bool:
+        """Returns whether the budget was finished."""
+        callback, trainer, signal = self._callback, self._trainer, self._signal
+        timed, seconds = self.options.max_seconds, self._watch.seconds
+        self._set_alarm()
+        for event in trainer.run(self._watch):
+            if event is Event.UPDATED:
                 self._updated()
             elif event is Event.STEPPED:
-                assert trainer.collector is not None
-                self._locals.step = trainer.collector.chunk, trainer.collector.filled - 1
-                self._locals.finished = self._count_episodes()
-                if not goes_on(callback.on_step()):
-                    break
+                collector: Any = trainer.collector
+                finished, answer = self._count_episodes(), True
+                if callback:
+                    self._locals.step = collector.chunk, collector.filled - 1
+                    self._locals.finished = finished
+                    started = time.perf_counter() - seconds["evaluating"] - seconds["saving"]
+                    answer = callback.on_step()
+                    ended = time.perf_counter() - seconds["evaluating"] - seconds["saving"]
+                    seconds["callbacks"] += ended - started
+                if not collector.full:  # or else after the update, which follows at once
+                    self._periodic(updated=False)
+                if not goes_on(answer):
+                    return False
             elif event is Event.COLLECTING:
-                callback.on_rollout_start()
-            else:
+                if callback:
+                    callback.on_rollout_start()
+                continue  # a run that stopped here would announce the rollout again
+            elif event is Event.COLLECTED and callback:
                 callback.on_rollout_end()
-        self._count_episodes()
-        if self._log_interval and self._progress.steps > self._logged_step:
-            self._log()
-        if callback:
-            callback.on_training_end()
+            if signal.caught or (timed and self.phases.elapsed >= self._deadline):
+                return self._progress.spent
+        return True
 
     def _count_episodes(self) -> list[Episode]:
-        finished, self._envs.finished = self._envs.finished, []
-        self._model._episodes.extend(finished)
-        self._episodes += len(finished)
-        return finished
+        if finished := self._envs.finished:
+            self._envs.finished = []
+            self._model._episodes.extend(finished)
+            self._episodes += len(finished)
+            return finished
+        return []
 
     def _updated(self) -> None:
-        progress, every, interval = (
-            self._progress,
-            self._model._run.checkpoint_freq,
-            self._log_interval,
-        )
-        if self._envs.finished:
-            self._count_episodes()
+        progress, model, interval = self._progress, self._model, self.options.log_interval
+        self._count_episodes()
         self._iterations += 1
-        count = self._episodes if self._model._has_replay else self._iterations
-        if interval and count >= self._next_log:
-            self._next_log = count - count % interval + interval
-            self._log()
-        if every and progress.steps // every > self._checked_step // every:
-            self._checkpoint()
-        self._checked_step = progress.steps
+        if self._envs.has_curriculum:
+            with self.phases.timing("environment"):
+                self._envs.tell(1 - progress.remaining, model._episodes.mean_return())
+        count = self._episodes if model._has_replay else self._iterations
+        if interval and (count >= self._next_log or progress.spent):
+            self._next_log = _next_multiple(count, interval)
+            model.logger._row_wanted = True
+        self._periodic(updated=True)
 
-    def _log(self) -> None:
-        progress, model = self._progress, self._model
-        elapsed = time.perf_counter() - self._started
+    def _periodic(self, *, updated: bool) -> None:
+        """Evaluate, log and save, if it is time."""
+        model, steps, passed = self._model, self._progress.steps, self._passed
+        self._passed, every = steps, self.options.eval_freq
+        if every and steps // every > passed // every and self._evaluator:
+            mean = self._evaluator.evaluate()
+            if self._checkpoints:
+                self._checkpoints.offer_best(mean)
+        if model.logger._row_wanted:
+            self._log(updated)
+        if self._checkpoints:
+            if saving := model._run.checkpoint_freq:
+                due = steps // saving > passed // saving
+            else:
+                due = self.phases.elapsed - self._saved_at > CHECKPOINT_SECONDS
+            if due and not self._progress.spent:
+                self._checkpoints.periodic(by_training=self._evaluator is None)
+                self._saved_at = self.phases.elapsed
+        if (every or self._checkpoints) and not self._callback:
+            self._set_alarm()
+
+    def _log(self, updated: bool) -> None:
+        progress, model, elapsed = self._progress, self._model, self.phases.elapsed
         row = {
             "time/total_timesteps": progress.steps,
             "time/iterations": progress.iterations,
             "time/time_elapsed": round(elapsed, 3),
             "time/fps": round((progress.steps - self._first_step) / elapsed),
+            **{f"time/{name}": round(x, 3) for name, x in self.phases.totals().items()},
             **model._episodes.summary(),
             **model._gauges(),
         }
-        if progress.updates > self._logged_updates:
-            row |= {f"train/{name}": value for name, value in self._trainer.metrics().items()}
-            row["train/n_updates"] = progress.updates
-        model.logger.name_to_value |= row
-        model.logger.dump(progress.steps)
-        self._logged_step, self._logged_updates = progress.steps, progress.updates
+        with self.phases.timing("saving"):
+            if updated and progress.updates > self._logged_updates:
+                row |= {f"train/{name}": value for name, value in self._trainer.metrics().items()}
+                row["train/n_updates"] = self._logged_updates = progress.updates
+            model.logger.name_to_value |= row
+            model.logger.dump(progress.steps)
+        self._logged_step = progress.steps
 
-    def _checkpoint(self) -> Path:
-        assert self._folder is not None
-        path = self._folder.new_checkpoint(self._progress.steps)
-        self._model.save(path)
-        return path
+    def _end(self, finished: bool) -> None:
+        model, checkpoints = self._model, self._checkpoints
+        self._count_episodes()
+        if checkpoints and not finished:  # before the closing row, which a resume takes back
+            checkpoints.stopped(announce=bool(self._signal.caught))
+        if self._signal.caught and not finished:
+            return
+        unlogged = self.options.log_interval and self._progress.steps > self._logged_step
+        if unlogged or model.logger._row_wanted:
+            self._log(updated=False)
+        if self._callback:
+            self._callback.on_training_end()
+        if checkpoints:
+            checkpoints.end(finished, by_training=self._evaluator is None)
+        if model._run.verbose or self.options.progress_bar:
+            print(self.phases.summary(), file=sys.stdout if model._run.verbose else sys.stderr)
 
-    def _rescue(self, error: BaseException) -> None:
-        """Keep the last good weights. The run's own error stays the one that is raised."""
-        try:
-            error.add_note(f"The last good weights are saved in {self._checkpoint()}.")
-        except Exception as failure:
-            error.add_note(f"The weights could not be saved either: {failure}")
+    def get_state(self) -> State:
+        logger, left = self._model.logger, self._deadline - self.phases.elapsed
+        return {
+            **{name: getattr(self, f"_{name}") for name in _COUNTERS},
+            "passed": self._passed,
+            "seconds_left": left if 0 < left < math.inf else None,
+            "phases": self.phases.get_state(),
+            "recorded": {key: plain_value(value) for key, value in logger.name_to_value.items()},
+            "row_wanted": logger._row_wanted,
+            "logs": self.logs.get_state(),
+            "evaluator": self._evaluator and self._evaluator.get_state(),
+            "callback": self._callback and callback_state(self._callback),
+        }
 
 
-def tensorboard_folder(root: str, name: str, *, fresh: bool) -> Path:
-    """SB3's `name_1`, `name_2`, ...: the next one, or for a run that goes on, the last."""
-    used = len(list(itertools.takewhile(Path.exists, numbered(Path(root, name), "_"))))
-    return Path(root, f"{name}_{used + 1 if fresh else max(used, 1)}")
+def _next_multiple(after: int, every: int) -> int:
+    return after - after % every + every

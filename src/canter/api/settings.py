@@ -6,6 +6,8 @@ from typing import Any
 from canter.core.errors import SettingError, SettingTypeError, brief
 from canter.core.settings import Settings, flag, keywords, optional, setting, text, whole
 from canter.envs.make import Recipe
+from canter.envs.tally import check_info_keys
+from canter.report.trackers import check_loggers
 from canter.run.folder import check_path
 from canter.run.runtime import check_device
 
@@ -44,7 +46,7 @@ class RunSettings(Settings):
     )
     n_envs: int | None = setting(
         None,
-        optional(whole(1)),
+        optional(whole(1, 2**16)),
         "Environment copies. Several need an id or a function.",
         fixed=True,
     )
@@ -55,7 +57,7 @@ class RunSettings(Settings):
         None, _wrappers, "Applied to each copy, innermost first.", fixed=True
     )
     frame_stack: int | None = setting(
-        None, optional(whole(1)), "Observe this many frames, after the wrappers.", fixed=True
+        None, optional(whole(1, 2**12)), "Observe this many frames, after the wrappers.", fixed=True
     )
     atari_preprocessing: bool = setting(
         True,
@@ -72,7 +74,21 @@ class RunSettings(Settings):
     checkpoint_freq: int | None = setting(
         None,
         optional(whole(1)),
-        "Save into `run_dir` at the first update past every so many steps.",
+        "Steps between checkpoints in `run_dir`. By default, one every five minutes.",
+    )
+    keep_checkpoints: int = setting(3, whole(1), "How many of the newest checkpoints stay.")
+    info_keys: dict[str, str] = setting(
+        None,
+        check_info_keys,
+        "Numbers to log from `info`: keys to sum over each episode, or a dict from key to 'sum', "
+        "'mean' or 'last'.",
+        fixed=True,
+    )
+    loggers: list[Any] = setting(
+        None,
+        check_loggers,
+        "Further places to log to: 'jsonl', 'tensorboard', 'wandb', or your own tracker.",
+        fixed=True,
     )
     replay_episodes: bool = setting(
         True,
@@ -89,8 +105,11 @@ class RunSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.checkpoint_freq and not self.run_dir:
-            raise SettingError("checkpoint_freq needs a run_dir to save into.")
+        if not self.run_dir:
+            self.refuse(("checkpoint_freq", "keep_checkpoints"), "a run_dir to save into")
+            for name in ("csv", "jsonl", *["tensorboard"] * (not self.tensorboard_log)):
+                if name in self.loggers:
+                    raise SettingError(f"The logger {name!r} needs a run_dir to write into.")
 
     def recipe(self) -> Recipe:
         return Recipe(

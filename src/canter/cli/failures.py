@@ -5,7 +5,7 @@ import sys
 import traceback
 from types import FrameType
 
-from canter.core.errors import CanterError, NonFiniteError, StorageError
+from canter.core.errors import CanterError, NonFiniteError, StorageError, Terminated
 
 _LIBRARIES = frozenset(
     {"ale_py", "canter", "equinox", "gymnasium", "jax", "jaxlib", "numpy", "optax", "rich"}
@@ -17,7 +17,7 @@ def report(error: BaseException) -> int:
     notes = getattr(error, "__notes__", [])
     if os.environ.get("CANTER_TRACEBACK"):
         traceback.print_exception(error)
-    if isinstance(error, KeyboardInterrupt):
+    if isinstance(error, KeyboardInterrupt | Terminated):
         _say("canter: interrupted.", *notes)
         return 130
     if isinstance(error, CanterError):

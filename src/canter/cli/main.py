@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import canter
 from canter.cli.failures import report
-from canter.core.errors import CanterWarning, nearest
+from canter.core.errors import CanterWarning, Terminated, nearest
 
 _COMMANDS = {
     "train": "canter.cli.train",
@@ -185,6 +185,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = show_plainly  # type: ignore[assignment]
         try:
             _load(_COMMANDS[arguments.command]).run(arguments)
-        except (Exception, KeyboardInterrupt) as error:
+        except (Exception, KeyboardInterrupt, Terminated) as error:
             return report(error)
     return 0

@@ -1,7 +1,7 @@
 """The environment that a file names. A module is imported only on the user's word."""
 
-from canter.cli.values import command_line
 from canter.core.errors import SettingError
+from canter.core.shell import command_line
 
 
 def saved_env(env_id: str | None, *command: str) -> str:

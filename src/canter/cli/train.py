@@ -8,8 +8,9 @@ from typing import Any
 
 from canter.api.algorithms import ALGORITHMS
 from canter.cli.experiment import Experiment, read_experiment
-from canter.cli.values import command_line, parse_seeds
+from canter.cli.values import parse_seeds
 from canter.core.errors import SettingError
+from canter.core.shell import command_line
 from canter.envs.make import registered_id
 from canter.run.folder import RunFolder, numbered
 

@@ -2,9 +2,6 @@
 
 import ast
 import math
-import os
-import shlex
-import subprocess
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,8 +67,3 @@ def parse_seeds(text: str) -> list[int]:
     if len(set(seeds)) < len(seeds):
         raise SettingError(f"--seeds {text} has a seed twice, which would give the same run.")
     return seeds
-
-
-def command_line(*words: str) -> str:
-    """The words as this system's shell needs them typed."""
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

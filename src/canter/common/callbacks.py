@@ -1,3 +1,22 @@
-from canter.api.callbacks import BaseCallback, CallbackList, ConvertCallback
+from canter.api.callbacks import BaseCallback, CallbackList, ConvertCallback, EventCallback
+from canter.api.stock_callbacks import (
+    CheckpointCallback,
+    EvalCallback,
+    EveryNTimesteps,
+    StopTrainingOnMaxEpisodes,
+    StopTrainingOnNoModelImprovement,
+    StopTrainingOnRewardThreshold,
+)
 
-__all__ = ["BaseCallback", "CallbackList", "ConvertCallback"]
+__all__ = [
+    "BaseCallback",
+    "CallbackList",
+    "CheckpointCallback",
+    "ConvertCallback",
+    "EvalCallback",
+    "EventCallback",
+    "EveryNTimesteps",
+    "StopTrainingOnMaxEpisodes",
+    "StopTrainingOnNoModelImprovement",
+    "StopTrainingOnRewardThreshold",
+]

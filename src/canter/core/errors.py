@@ -39,8 +39,16 @@ class FormatError(CanterError, ValueError):
     """A file is damaged, foreign, or from a newer Canter."""
 
 
+class NewerFormatError(FormatError):
+    """A file is whole, as far as can be told, and from a newer Canter."""
+
+
 class MissingFileError(CanterError, FileNotFoundError):
     """There is no model where the user pointed."""
+
+
+class MissingPackageError(CanterError, ImportError):
+    """A feature needs one of Canter's extras, which is not installed."""
 
 
 class FolderTakenError(CanterError, FileExistsError):
@@ -61,6 +69,10 @@ class ReplayMemoryError(CanterError, MemoryError, ValueError):
 
 class ThresholdError(CanterError, AssertionError):
     """An evaluation scored no more than `reward_threshold`."""
+
+
+class Terminated(SystemExit):
+    """The process got SIGTERM during `learn`, and the run has been saved."""
 
 
 class CanterWarning(UserWarning):

@@ -3,11 +3,14 @@
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from canter.core.errors import StorageError
+
+PARTIAL = f".{'[0-9a-f]' * 12}.part"  # what a killed write leaves behind
 
 
 @contextlib.contextmanager
@@ -24,6 +27,18 @@ def storing(path: Path) -> Iterator[None]:
         ) from None
 
 
+def check_room(path: Path, size: int) -> None:
+    """Refuse a write that would fill the disk, before it begins."""
+    with storing(path):
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        free = shutil.disk_usage(folder).free
+    if size > free:
+        raise StorageError(
+            f"Could not write {path}: it needs {size / 1e6:,.1f} MB, and the disk has "
+            f"{free / 1e6:,.1f} MB free. Free some space, or choose another place."
+        )
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     temporary = path.with_name(f".{secrets.token_hex(6)}.part")
@@ -37,3 +52,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.replace(temporary, path)
         finally:
             temporary.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make the rename last through a power cut, before any older file is deleted."""
+    with contextlib.suppress(OSError):  # Windows cannot open a folder
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)

@@ -107,6 +107,7 @@ class Episode(NamedTuple):
     reward: float
     length: int
     success: float | None  # info["is_success"], where the environment gives it
+    numbers: dict[str, float] | None = None  # those that `info_keys` picks
 
 
 class Noise(NamedTuple):
@@ -148,7 +149,8 @@ class Progress:
     updates: int = 0  # passes over a batch: SB3's `n_updates`
     gradient_steps: int = 0
     # And these describe the iteration under way:
-    due: bool = False  # its rollout is complete
+    collecting: bool = False  # its rollout has begun
+    due: bool = False  # and is complete
     rollout_steps: int = 0
     rollout_episodes: int = 0  # counted only where the rollout is measured in them
     minibatches: int = 0  # gradient steps taken
@@ -158,8 +160,13 @@ class Progress:
         """From 1 down to 0, and never below, though the last rollout may overshoot."""
         return max(0.0, 1 - self.steps / self.budget) if self.budget else 1.0
 
+    @property
+    def spent(self) -> bool:
+        """The budget is used up, and no rollout is left to finish."""
+        return self.steps >= self.budget and not self.collecting
+
     def end_iteration(self) -> None:
-        self.due = False
+        self.collecting = self.due = False
         self.rollout_steps = self.rollout_episodes = self.minibatches = 0
 
     def restart(self) -> None:

@@ -59,7 +59,7 @@ class Absent:
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise SettingError(
             f"This model was made with {self.setting}={self.name}, and a saved file never holds "
-            f"code. Pass it again: canter.load(path, {self.setting}=...)."
+            f"code. Pass it again, to canter.load or canter.resume: {self.setting}=..."
         )
 
 

@@ -194,6 +194,8 @@ def space_from_state(state: State) -> Any:
         case "MultiDiscrete":
             return spaces.MultiDiscrete(state["nvec"], state["nvec"].dtype, start=state["start"])
         case "MultiBinary":
+            if math.prod(np.atleast_1d(state["n"]).tolist()) > 2**26:
+                raise ValueError(f"a MultiBinary space of the absurd size {brief(state['n'])}")
             return spaces.MultiBinary(state["n"])
         case "Dict":
             return spaces.Dict([(key, space_from_state(child)) for key, child in state["spaces"]])

@@ -227,7 +227,14 @@ class Ring:
             self._mask_size = state["columns"]["mask"].shape[1] if "mask" in state["columns"] else 0
             columns = self._blank()
             for name, column in columns.items():
-                column[: (state["head"] + 1) * self.slots] = state["columns"][name]
+                saved, used = state["columns"][name], column[: (state["head"] + 1) * self.slots]
+                if (saved.shape, saved.dtype) != (used.shape, used.dtype):
+                    raise ValueError(f"the replay's {name} has the wrong shape or dtype")
+                if saved.flags.owndata:  # as read from a file: take it, and make no second copy
+                    saved.resize(column.shape, refcheck=False)
+                    columns[name] = saved
+                else:
+                    used[:] = saved
             self._adopt(columns)
         self.head, self._open, self._blind = (
             state["head"],

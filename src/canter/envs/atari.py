@@ -10,7 +10,7 @@ from gymnasium import wrappers
 
 from canter.core.errors import EnvError
 from canter.core.settings import flag, real, whole
-from canter.envs.interface import MONITORS, class_names, is_bare
+from canter.envs.interface import MONITORS, class_names, is_bare, layers
 
 _INSTALL = "Install the extra `atari`, or: pip install ale-py opencv-python-headless"
 
@@ -31,6 +31,20 @@ def make_arguments(spec: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     pixels = {**spec.kwargs, **kwargs}.get("obs_type") != "ram"
     is_game = str(spec.entry_point).startswith("ale_py.")
     return {"frameskip": 1, **kwargs} if is_game and pixels else kwargs
+
+
+def find_game(env: Any) -> Any:
+    *_, inner = layers(env)
+    return inner if "AtariEnv" in class_names(inner) else None
+
+
+def emulator_state(game: Any) -> np.ndarray:
+    """With its own random generator, which decides the sticky actions."""
+    return np.frombuffer(game.clone_state(include_rng=True).serialize(), np.uint8)
+
+
+def set_emulator_state(game: Any, state: np.ndarray) -> None:
+    game.restore_state(type(game.clone_state())(state.tobytes()))
 
 
 def is_raw_game(env: Any) -> bool:

@@ -1,5 +1,6 @@
 """Plain Gymnasium environments, stepped one after another."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 from zlib import crc32
@@ -9,6 +10,7 @@ import numpy as np
 from canter.core.errors import EnvError, SpaceError, brief
 from canter.core.records import Arrays, Chunk, State
 from canter.core.spaces import Layout
+from canter.envs import atari, snapshots
 from canter.envs.frame_stack import BadFrame
 from canter.envs.interface import (
     MONITORS,
@@ -18,21 +20,11 @@ from canter.envs.interface import (
     layers,
     unpack_reset,
 )
-from canter.envs.slots import VALUE_ERRORS, Envs
+from canter.envs.journal import MAX_LOGGED_ACTIONS, Journal, random_state, set_random_state
+from canter.envs.slots import CURRICULUM, VALUE_ERRORS, Envs
 from canter.envs.values import read, read_flag, read_reward
 
-MAX_LOGGED_ACTIONS = 30_000
-
-
-class _Journal:
-    """How a slot's episode began and what was done since: enough to play it again."""
-
-    __slots__ = ("actions", "digest", "origin")
-
-    def __init__(self, origin: int | dict[str, Any] | None) -> None:
-        self.origin = origin  # the seed, or np_random's state before the reset
-        self.actions: list[Arrays] = []  # whole batches, shared with the other slots
-        self.digest = 0  # of the episode's observations
+_MAX_TOLD = 100_000
 
 
 class Copies(Envs):
@@ -45,7 +37,12 @@ class Copies(Envs):
         self._mask_methods = [find_method(env, "action_masks") for env in envs]
         self._mask_method = all(self._mask_methods)
         self._infos: list[Any] = [{} for _ in envs]
-        self._journals = [_Journal(None) for _ in envs]
+        self._curricula = [find_method(env, CURRICULUM) for env in envs]
+        self.has_curriculum = any(self._curricula)
+        self._games = [atari.find_game(env) for env in envs]
+        self._journals = [Journal(None, 0) for _ in envs]
+        self._tick = 0  # steps and resets of the whole batch
+        self._told: deque[tuple[int, float, float]] = deque(maxlen=_MAX_TOLD)  # after which tick
 
     def _refuse_unlike_copies(self) -> None:
         if len({id(list(layers(env))[-1]) for env in self.envs}) < self.count:
@@ -63,14 +60,17 @@ class Copies(Envs):
                     )
 
     def _reset(self, seeds: Sequence[int] | None) -> tuple[Arrays, Sequence[Mapping[str, Any]]]:
+        self._tick += 1
         results = [self._begin(slot, seeds and seeds[slot]) for slot in range(self.count)]
         observations, infos = zip(*results)
         return tuple(np.stack(leaves) for leaves in zip(*observations)), infos
 
-    def _begin(self, slot: int, seed: Any = None) -> tuple[Arrays, dict[str, Any]]:
+    def _begin(self, slot: int, seed: Any = None, same_game: bool = False) -> tuple[Arrays, Any]:
         env = self.envs[slot]
-        generator = _bit_generator(env) if seed is None else None
-        journal = self._journals[slot] = _Journal(generator.state if generator else seed)
+        if not same_game:
+            origin = random_state(env, self._games[slot]) if seed is None else seed
+            self._journals[slot] = Journal(origin, self._tick)
+        journal = self._journals[slot]
         try:
             result = env.reset() if seed is None else env.reset(seed=seed)
         except BadFrame as bad:
@@ -116,11 +116,14 @@ class Copies(Envs):
     def step(self, action: Arrays, chunk: Chunk, t: int) -> None:
         columns, masks = chunk.observation
         row = t + 1
+        self._tick += 1
         for slot in range(self.count):
             leaves, chunk.reward[t, slot], terminated, truncated = self._advance(slot, action)
             info = self._infos[slot]
             if not isinstance(info, dict):
                 raise self._locate(slot, EnvError(f"the info {brief(info)}, which is no dict"))
+            if self.tally:
+                self._count_info(slot, info)
             if terminated or truncated:
                 chunk.terminated[t, slot] = terminated
                 chunk.truncated[t, slot] = truncated
@@ -129,13 +132,22 @@ class Copies(Envs):
                     column[t, slot] = leaf
                 self._infos[slot] = dict(info)  # the reset may reuse the dict
                 self._end_episode(slot, info, terminated)
-                leaves, info = self._begin(slot)
+                leaves, info = self._begin(slot, None, not truncated and self._lost_life(slot))
             for column, leaf in zip(columns, leaves):
                 column[row, slot] = leaf
             if masks is not None:
                 masks[row, slot] = self._mask(slot, info)
             elif "action_mask" in info:
                 self._refuse_late_mask()
+
+    def _lost_life(self, slot: int) -> bool:
+        """The reset that follows a lost life is no real one, so the journal must go on."""
+        return self._games[slot] is not None and not self._games[slot].ale.game_over()
+
+    def tell(self, progress: float, mean_return: float | None) -> None:
+        self._told.append((self._tick, progress, np.nan if mean_return is None else mean_return))
+        for method in filter(None, self._curricula):
+            method(progress, mean_return)
 
     def identities(self) -> set[int]:
         return {id(layer) for env in self.envs for layer in layers(env)}
@@ -152,38 +164,71 @@ class Copies(Envs):
                 env.close()
 
     def get_state(self) -> State:
-        slots = []
-        for slot, journal in enumerate(self._journals):
-            if journal.origin is None or len(journal.actions) < self._lengths[slot]:
-                return {}
-            actions = [np.stack(steps)[:, slot] for steps in zip(*journal.actions)]
-            check = [journal.digest, self._returns[slot]]
-            slots.append({"origin": journal.origin, "actions": actions, "check": check})
-        return {"slots": slots, "episodes": list(self._episodes)}
+        return {
+            "slots": [self._slot_state(slot) for slot in range(self.count)],
+            "totals": [list(self._episodes), list(self._returns), list(self._lengths)],
+            "tally": self.tally and self.tally.get_state(),
+            "tick": self._tick,
+            "told": np.array(self._told).reshape(-1, 3),
+        }
+
+    def _slot_state(self, slot: int) -> State | None:
+        journal = self._journals[slot]
+        if snapshots.has_hooks(self.envs[slot]):
+            return {"snapshot": snapshots.snapshot(self.envs[slot])}
+        if journal.origin is None or len(journal.actions) < self._tick - journal.tick:
+            return None
+        actions = [np.stack(steps)[:, slot] for steps in zip(*journal.actions)]
+        return {
+            "origin": journal.origin,
+            "tick": journal.tick,
+            "actions": actions,
+            "digest": journal.digest,
+        }
 
     def set_state(self, state: State) -> bool:
-        if len(state.get("slots", ())) != self.count:
+        slots = state.get("slots", ())
+        if len(slots) != self.count or None in slots:
             return False
-        self._episodes = list(state["episodes"])
-        return all(self._replay(slot, saved) for slot, saved in enumerate(state["slots"]))
+        self._told.clear()
+        self._told.extend((int(tick), done, mean) for tick, done, mean in state["told"].tolist())
+        self._tick, (episodes, returns, lengths) = state["tick"], state["totals"]
+        for slot, saved in enumerate(slots):
+            if "snapshot" in saved:
+                self._retell(slot, deque(self._told), self._tick + 1)
+                exact = snapshots.restore(self.envs[slot], saved["snapshot"])
+            else:
+                exact = self._replay(slot, saved) and self._returns[slot] == returns[slot]
+            if not exact:
+                return False
+        self._episodes, self._returns, self._lengths = list(episodes), list(returns), list(lengths)
+        if self.tally and state["tally"]:
+            self.tally.set_state(state["tally"])
+        return True
+
+    def _retell(self, slot: int, told: deque[tuple[int, float, float]], before: int) -> None:
+        while told and told[0][0] < before:
+            _, progress, mean_return = told.popleft()
+            if method := self._curricula[slot]:
+                method(progress, None if np.isnan(mean_return) else mean_return)
 
     def _replay(self, slot: int, saved: State) -> bool:
-        origin = saved["origin"]
+        origin, tick, told = saved["origin"], saved["tick"], deque(self._told)
+        self._retell(slot, told, tick)
         if isinstance(origin, dict):
-            generator = _bit_generator(self.envs[slot])
-            if generator is None:
+            if not set_random_state(self.envs[slot], self._games[slot], origin):
                 return False
-            generator.state, origin = origin, None
+            origin = None
         self._begin(slot, origin)
-        self._returns[slot], self._lengths[slot] = 0.0, 0
+        self._journals[slot].tick, self._returns[slot] = tick, 0.0
         for parts in zip(*saved["actions"]):
+            self._retell(slot, told, tick := tick + 1)
             action = tuple(np.broadcast_to(part, (self.count, *part.shape)) for part in parts)
             _, _, terminated, truncated = self._advance(slot, action)
-            if terminated or truncated:
+            if truncated or (terminated and not self._lost_life(slot)):
                 return False
-        return [self._journals[slot].digest, self._returns[slot]] == list(saved["check"])
-
-
-def _bit_generator(env: Any) -> Any:
-    generator = getattr(getattr(env, "np_random", None), "bit_generator", None)
-    return generator if isinstance(generator, np.random.PCG64) else None
+            if terminated:
+                self._begin(slot, None, True)
+                self._returns[slot] = 0.0
+        self._retell(slot, told, tick + 1)
+        return self._journals[slot].digest == saved["digest"]

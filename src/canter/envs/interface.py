@@ -63,16 +63,20 @@ def name_of(env: Any) -> str:
     return spec_id(env) or type(_innermost(env)).__name__
 
 
+def time_limit(env: Any) -> int | None:
+    limits = (layer._max_episode_steps for layer in all_layers(env) if type(layer) is TimeLimit)
+    return min(limits, default=None)
+
+
 def is_as_registered(env: Any) -> bool:
     """Whether `gymnasium.make` with the bare id gives an environment like this one."""
     registered = gymnasium.registry.get(spec_id(env) or "")
     if registered is None or not isinstance(env, gymnasium.Env):
         return False
-    *wrappers, inner = layers(env)
-    limits = [layer._max_episode_steps for layer in wrappers if type(layer) is TimeLimit]
+    *_, inner = layers(env)
     return (
         is_bare(env)
-        and min(limits, default=None) == registered.max_episode_steps
+        and time_limit(env) == registered.max_episode_steps
         and repr(_without_rendering(inner.spec.kwargs))
         == repr(_without_rendering(registered.kwargs))
     )

@@ -6,13 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from canter.core.errors import CanterError, EnvError, NonFiniteError, SettingError, SpaceError
+from canter.core.errors import (
+    CanterError,
+    EnvError,
+    NonFiniteError,
+    SettingError,
+    SpaceError,
+    brief,
+)
 from canter.core.records import Arrays, Chunk, Episode, Observation, State
 from canter.core.spaces import Layout
 from canter.envs.interface import MONITORS, all_layers, class_names, find_method, name_of
 from canter.envs.masks import MaskReader
+from canter.envs.tally import Tally
 
 VALUE_ERRORS = (SpaceError, NonFiniteError)
+CURRICULUM = "set_training_progress"
 
 
 class Envs(abc.ABC):
@@ -33,6 +42,8 @@ class Envs(abc.ABC):
         self.monitored = bool(MONITORS & class_names(env))  # info["episode"] has the true totals
         self.steps = 0  # real steps, summed over slots
         self.finished: list[Episode] = []  # the caller empties it
+        self.tally: Tally | None = None
+        self.has_curriculum = False
         self._mask_method = False
         self._episodes = [0] * count
         self._returns = [0.0] * count
@@ -54,6 +65,10 @@ class Envs(abc.ABC):
     def _ask_mask(self, slot: int) -> Any:
         """What the slot's `action_masks()` returns."""
 
+    @abc.abstractmethod
+    def tell(self, progress: float, mean_return: float | None) -> None:
+        """Call each environment's `set_training_progress`."""
+
     def render(self) -> None:
         self.env.render()
 
@@ -64,6 +79,17 @@ class Envs(abc.ABC):
     def find_method(self, name: str) -> Any:
         """The first copy's method of this name, from under any wrappers; or None."""
         return find_method(self.env, name)
+
+    def check_spaces(self, observations: Layout, actions: Layout, *, exactly: bool) -> None:
+        """Refuse a model that was made for other spaces. Actions must always match exactly."""
+        pairs = (observations, self.observations, exactly), (actions, self.actions, True)
+        for ours, theirs, strict in pairs:
+            if not ours.matches(theirs, exactly=strict):
+                raise SpaceError(
+                    f"{self.name} has the {ours.role} space {brief(theirs.space)}, and the model "
+                    f"was made for {brief(ours.space)}. Use the environment and wrappers that "
+                    "it learnt on."
+                )
 
     def identities(self) -> set[int]:
         """Of the live objects under it, to tell whether two `Envs` share any."""
@@ -80,6 +106,8 @@ class Envs(abc.ABC):
     def start(self, seeds: Sequence[int] | None) -> Chunk:
         """Begin a new episode in every slot. Returns a chunk of one step, ready to fill."""
         self._returns, self._lengths = [0.0] * self.count, [0] * self.count
+        if self.tally:
+            self.tally.restart()
         leaves, infos = self._reset(seeds)
         offered = self.masks.size > 0 and (
             self._mask_method or any("action_mask" in info for info in infos)
@@ -139,7 +167,15 @@ class Envs(abc.ABC):
             reward, length = float(info["episode"]["r"]), int(info["episode"]["l"])
         success = info.get("is_success")
         success = None if success is None else float(np.mean(success))
-        self.finished.append(Episode(slot, reward, length, success))
+        numbers = self.tally.end_episode(slot, info) if self.tally else None
+        self.finished.append(Episode(slot, reward, length, success, numbers))
+
+    def _count_info(self, slot: int, info: Mapping[str, Any]) -> None:
+        assert self.tally is not None
+        try:
+            self.tally.add(slot, info)
+        except EnvError as error:
+            raise self._locate(slot, error) from None
 
     def _locate(self, slot: int | None, error: CanterError) -> CanterError:
         """Turn the phrase of a failed check into a message that says who and when."""

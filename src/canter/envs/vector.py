@@ -16,7 +16,7 @@ from canter.envs.interface import (
     name_of,
     unpack_reset,
 )
-from canter.envs.slots import VALUE_ERRORS, Envs
+from canter.envs.slots import CURRICULUM, VALUE_ERRORS, Envs
 from canter.envs.values import FLOAT32_MAX, all_true, numeric, read, read_flags, read_reward
 
 
@@ -78,6 +78,8 @@ class _Batched(Envs):
             raise self._locate(slot, error) from None
         self._returns = (chunk.reward[t] + self._returns).tolist()
         self._lengths = (valid + np.array(self._lengths)).tolist()
+        for slot in np.flatnonzero(valid).tolist() if self.tally else ():
+            self._count_info(slot, self.info(slot))
         return np.flatnonzero(chunk.terminated[t] | chunk.truncated[t]).tolist()
 
     def close(self) -> None:
@@ -102,6 +104,7 @@ class GymVector(_Batched):
             self.monitored |= any(all(inner.call("has_wrapper_attr", mark)) for mark in marks)
         else:
             self._mask_method = callable(getattr(inner, "action_masks", None))
+        self.has_curriculum = self.find_method(CURRICULUM) is not None
         self._infos: dict[str, Any] = {}
         self._filling = np.zeros(self.count, bool)
 
@@ -157,7 +160,13 @@ class GymVector(_Batched):
 
     def info(self, slot: int) -> dict[str, Any]:
         info = _row(self._infos, slot)
-        return {**info.pop("final_info", {}), **info}
+        return info | info.pop("final_info", {})  # beside that stands the reset's info
+
+    def tell(self, progress: float, mean_return: float | None) -> None:
+        if self._of_copies:
+            self._inner.call(CURRICULUM, progress, mean_return)
+        else:
+            self.find_method(CURRICULUM)(progress, mean_return)
 
     def find_method(self, name: str) -> Any:
         if isinstance(self._inner, SyncVectorEnv):
@@ -178,6 +187,7 @@ class Sb3Vector(_Batched):
         super().__init__(env, env.num_envs, env.observation_space, env.action_space)
         self._owned = owned
         self._mask_method = hasattr(env, "has_attr") and env.has_attr("action_masks")
+        self.has_curriculum = hasattr(env, "has_attr") and env.has_attr(CURRICULUM)
         self._infos: Sequence[dict[str, Any]] = [{}] * self.count
 
     def _reset(self, seeds: Sequence[int] | None) -> tuple[Arrays, Sequence[Mapping[str, Any]]]:
@@ -218,6 +228,9 @@ class Sb3Vector(_Batched):
 
     def info(self, slot: int) -> dict[str, Any]:
         return dict(self._infos[slot])
+
+    def tell(self, progress: float, mean_return: float | None) -> None:
+        self.env.env_method(CURRICULUM, progress, mean_return)
 
     def find_method(self, name: str) -> Any:
         if not self.env.has_attr(name):

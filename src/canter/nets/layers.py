@@ -4,9 +4,11 @@ First weights are drawn with NumPy: each JAX operation outside a compiled call w
 compiled, which adds seconds to the start of a run.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from canter.core.errors import SettingError, SettingTypeError, brief, suggestion
+from canter.core.errors import FormatError, SettingError, SettingTypeError, brief, suggestion
 
 Activation = Callable[[Array], Array]
 
@@ -48,6 +50,25 @@ def check_activation(name: str, value: Any) -> str | Activation:
     return next((known for known, fn in ACTIVATIONS.items() if fn is value), value)
 
 
+_ALLOWANCE: ContextVar[float] = ContextVar("weights that may yet be drawn", default=math.inf)
+
+
+@contextlib.contextmanager
+def at_most(weights: int) -> Iterator[None]:
+    """Refuse to build larger networks. A file's settings could otherwise ask for any size."""
+    token = _ALLOWANCE.set(weights)
+    try:
+        yield
+    finally:
+        _ALLOWANCE.reset(token)
+
+
+def _allow(*shape: int) -> None:
+    _ALLOWANCE.set(_ALLOWANCE.get() - math.prod(map(int, shape)))
+    if _ALLOWANCE.get() < 0:
+        raise FormatError("its settings declare a far larger network than its arrays hold")
+
+
 @dataclass(frozen=True)
 class Initialiser:
     """Orthogonal weights and zero biases, or else uniform ones within 1/sqrt(inputs)."""
@@ -56,11 +77,13 @@ class Initialiser:
     orthogonal: bool
 
     def uniform(self, fan_in: int, *shape: int) -> Any:
+        _allow(*shape)
         return (self.generator.uniform(-1, 1, shape) / math.sqrt(fan_in)).astype(np.float32)
 
     def affine(self, inputs: int, outputs: int, gain: float) -> tuple[Any, Any]:
         if not self.orthogonal:
             return self.uniform(inputs, inputs, outputs), self.uniform(inputs, outputs)
+        _allow(inputs, outputs)
         tall = self.generator.normal(size=(max(inputs, outputs), min(inputs, outputs)))
         q, r = np.linalg.qr(tall)
         q *= gain * np.sign(np.diag(r))  # QR's own choice of signs is not uniform

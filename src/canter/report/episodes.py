@@ -1,14 +1,15 @@
 """The most recent episodes, as the logs summarise them."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from statistics import fmean
 
 from canter.core.records import Episode, State
 
 
 class RecentEpisodes:
-    def __init__(self, window: int) -> None:
+    def __init__(self, window: int, info_keys: Mapping[str, str]) -> None:
+        self._info_keys = info_keys
         self._episodes: deque[Episode] = deque(maxlen=window)
 
     def extend(self, episodes: Iterable[Episode]) -> None:
@@ -21,11 +22,23 @@ class RecentEpisodes:
         episodes = list(self._episodes)  # in one go: the progress bar reads from its own thread
         if not episodes:
             return {}
-        _, rewards, lengths, outcomes = zip(*episodes)
+        _, rewards, lengths, outcomes, picked = zip(*episodes)
         row = {"rollout/ep_rew_mean": fmean(rewards), "rollout/ep_len_mean": fmean(lengths)}
         if successes := [outcome for outcome in outcomes if outcome is not None]:
             row["rollout/success_rate"] = fmean(successes)
+        numbers = [found for found in picked if found is not None]
+        for name in dict.fromkeys(name for found in numbers for name in found):
+            values = [found[name] for found in numbers if name in found]
+            summed = self._is_summed(name)  # then an episode that never gave it counts as zero
+            row[f"progress/{name}"] = sum(values) / len(numbers if summed else values)
         return row
+
+    def _is_summed(self, name: str) -> bool:
+        keys = [key for key in self._info_keys if f"{name}/".startswith(f"{key}/")]
+        return bool(keys) and self._info_keys[max(keys, key=len)] == "sum"
+
+    def mean_return(self) -> float | None:
+        return fmean([episode.reward for episode in self._episodes]) if self._episodes else None
 
     def get_state(self) -> State:
         return {"episodes": [list(episode) for episode in self._episodes]}

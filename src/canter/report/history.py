@@ -14,7 +14,7 @@ from canter.core.errors import MissingFileError
 
 STEPS = "time/total_timesteps"
 ELAPSED = "time/time_elapsed"
-PHASES = ("environment", "acting", "updating", "evaluating", "saving")
+PHASES = ("environment", "acting", "updating", "evaluating", "saving", "callbacks")
 MOST_POINTS = 300  # in a curve; a chart has no room for more
 _LARGEST = 1e100  # beyond it, sums and an axis's length could overflow
 

@@ -3,31 +3,56 @@
 import json
 import math
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from canter.core.errors import FormatError, SettingTypeError, StorageError, brief
-from canter.core.files import replacing
+from canter.core.errors import FormatError, NewerFormatError, SettingTypeError, StorageError, brief
+from canter.core.files import check_room, replacing
 from canter.core.records import State
 
 VERSIONS = {"model": 1, "replay": 1}  # of each kind of file
 
 _ARRAYS = "arrays.safetensors"
+_PIECE = 2**22  # bytes. A larger array is written and read a piece at a time, and so never copied.
 
 
 def write(path: Path, state: State, kind: str = "model") -> None:
     arrays: dict[str, np.ndarray] = {}
     tree = {"format": f"canter-{kind}", "version": VERSIONS[kind], **_encode(state, "", arrays)}
-    members = {
-        f"{kind}.json": json.dumps(tree, allow_nan=False),
-        _ARRAYS: safetensors.numpy.save(arrays),
-    }
+    large = {name: arrays.pop(name) for name, x in list(arrays.items()) if x.nbytes > _PIECE}
+    tree["large"] = [[name, x.dtype.name, x.shape] for name, x in large.items()]
+    check_room(path, sum(x.nbytes for x in (*arrays.values(), *large.values())))
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)  # type: ignore[arg-type]
+        archive.writestr(f"{kind}.json", json.dumps(tree, allow_nan=False))
+        archive.writestr(_ARRAYS, safetensors.numpy.save(arrays))
+        for index, array in enumerate(large.values()):
+            for name, piece in _pieces(index, array):
+                archive.writestr(name, safetensors.numpy.save({"piece": piece}))
+
+
+def _pieces(index: int, array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    flat, size = array.reshape(-1), _PIECE // array.itemsize
+    for number, at in enumerate(range(0, flat.size, size)):
+        yield f"large/{index}/{number}.safetensors", flat[at : at + size]
+
+
+def _read_arrays(archive: zipfile.ZipFile, large: list[Any]) -> dict[str, np.ndarray]:
+    arrays = safetensors.numpy.load(archive.read(_ARRAYS))
+    room = sum(member.file_size for member in archive.infolist())
+    for index, (name, dtype, shape) in enumerate(large):
+        room -= math.prod(map(int, shape)) * np.dtype(dtype).itemsize
+        if room < 0 or np.dtype(dtype).kind not in "biuf":
+            raise ValueError(
+                f"it declares {name} as {dtype} {brief(shape)}, and holds no such data"
+            )
+        arrays[name] = np.empty(shape, dtype)
+        for member, piece in _pieces(index, arrays[name]):
+            piece[:] = safetensors.numpy.load(archive.read(member))["piece"].reshape(piece.shape)
+    return arrays
 
 
 def read(path: Path, kind: str = "model") -> State:
@@ -38,11 +63,12 @@ def read(path: Path, kind: str = "model") -> State:
             if tree.pop("format") != f"canter-{kind}":
                 raise FormatError(f"{path} is not a Canter {kind}.")
             if (version := tree.pop("version")) > (newest := VERSIONS[kind]):
-                raise FormatError(
+                raise NewerFormatError(
                     f"{path} has format version {version}, and this Canter reads up to {newest}. "
                     "Upgrade Canter."
                 )
-            return _decode(tree, safetensors.numpy.load(archive.read(_ARRAYS)))
+            arrays = _read_arrays(archive, tree.pop("large"))
+            return _decode(tree, arrays)
     except FormatError:
         raise
     except PermissionError as error:

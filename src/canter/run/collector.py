@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import math
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,6 +17,14 @@ from canter.envs.actions import action_decoder
 from canter.envs.slots import Envs
 from canter.run.forward import Forward
 from canter.run.scripts import Script
+
+
+class Watch:
+    """What a listener shares with the loop."""
+
+    def __init__(self) -> None:
+        self.wake_at = math.inf  # from this step on, the loop yields after each one
+        self.seconds = {"environment": 0.0, "updating": 0.0}
 
 
 class Collector:
@@ -35,9 +45,9 @@ class Collector:
         self._forward: Forward | None = None
 
     def fill(
-        self, job: Collect, params: Params, progress: Progress, script: Script, *, pause: bool
+        self, job: Collect, params: Params, progress: Progress, script: Script, watch: Watch
     ) -> Iterator[None]:
-        """Fill `chunk`, or finish an unfinished one. With `pause`, yield after every step."""
+        """Fill `chunk`, or finish an unfinished one. It yields after the steps that are watched."""
         if not self._open:
             self._begin(job, params)
         envs, chunk, decode, at = self._envs, self.chunk, self._decode, self.filled
@@ -48,6 +58,7 @@ class Collector:
         state_at = len(chunk.action)
         extras_at = state_at + len(self._state)
         envs.steps, episodes, scripted_until = progress.steps, job.episodes, job.scripted_until
+        clock, seconds = time.perf_counter, watch.seconds
         for t, inputs in zip(range(at, len(chunk.reward)), zip(*columns, *noise)):
             if episodes and progress.rollout_episodes >= episodes:
                 break
@@ -63,21 +74,26 @@ class Collector:
                 action = script(chunk, t, self._generators)
             for column, values in zip(stored, action + results[extras_at:]):
                 column[t] = values
+            started = clock()
             envs.step(action, chunk, t)
+            seconds["environment"] += clock() - started
             self._state, self.filled = results[state_at:extras_at], t + 1
             progress.steps = envs.steps
             if episodes:
                 progress.rollout_episodes += int((chunk.terminated[t] | chunk.truncated[t]).sum())
             if infos is not None:
                 infos.append([copy.deepcopy(envs.info(slot)) for slot in range(envs.count)])
-            if pause:
+            if envs.steps >= watch.wake_at:
                 yield
         self._open = False
 
+    @property
+    def full(self) -> bool:
+        return self.filled == len(self.chunk.reward)
+
     def taken(self) -> Chunk:
         """The steps that were filled."""
-        whole = self.filled == len(self.chunk.reward)
-        return self.chunk if whole else self.chunk.part(0, self.filled)
+        return self.chunk if self.full else self.chunk.part(0, self.filled)
 
     def _rows(self, noise: Noise, draws: np.ndarray) -> Iterable[np.ndarray]:
         """The noise of each step still to come."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import time
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -13,15 +14,16 @@ from canter.core.protocols import Algorithm, LearnerState, Store
 from canter.core.records import Arrays, Collect, Params, Progress, State, Update
 from canter.data.normaliser import Normaliser
 from canter.envs.slots import Envs
-from canter.run.collector import Collector
+from canter.run.collector import Collector, Watch
 from canter.run.scripts import Script
 
 
 class Event(enum.Enum):
-    # The first three come only to a listener that watches steps.
+    # The first four come only from the step on that the listener has asked to be woken at.
     COLLECTING = enum.auto()
     STEPPED = enum.auto()
     COLLECTED = enum.auto()
+    UPDATING = enum.auto()  # between two compiled calls of one update
     UPDATED = enum.auto()
 
 
@@ -95,7 +97,8 @@ class Trainer:
             warn(
                 f"The episodes that were running in {envs.name} could not be played back, so "
                 "new ones start. All that was learnt is kept, but the run will differ from one "
-                "that never stopped."
+                "that never stopped. An exact resume needs plain copies, not a vector environment, "
+                "that depend only on np_random and the actions or have get_state and set_state."
             )
         self.leave_episodes()
         self.collector = self._new_collector(envs, self._starts)
@@ -111,7 +114,7 @@ class Trainer:
     def _new_collector(self, envs: Envs, starts: int) -> Collector:
         return Collector(envs, self.algorithm.behaviour, self.seed, starts, self.device)
 
-    def run(self, *, watch_steps: bool) -> Generator[Event, None, None]:
+    def run(self, watch: Watch) -> Generator[Event, None, None]:
         """Go on until the plan is done. A listener stops the run by no longer iterating."""
         progress, plan = self.progress, self.algorithm.next
         progress.stored = self.store.added
@@ -119,24 +122,29 @@ class Trainer:
             while True:
                 command = plan(progress)
                 if isinstance(command, Collect):
-                    if watch_steps and not progress.rollout_steps:
+                    if not progress.collecting and progress.steps >= watch.wake_at:
                         yield Event.COLLECTING
                         command = plan(progress)  # the listener may have changed a setting
-                    yield from self._collect(command, watch_steps)
+                    progress.collecting = True
+                    yield from self._collect(command, watch)
                 elif isinstance(command, Update):
+                    started = time.perf_counter()
                     self._update(command)
+                    watch.seconds["updating"] += time.perf_counter() - started
                     if command.last:
                         yield Event.UPDATED
+                    elif progress.steps >= watch.wake_at:
+                        yield Event.UPDATING
                 else:
                     return
         except (Exception, KeyboardInterrupt):
             self.leave_episodes()  # some slots may have stepped and others not
             raise
 
-    def _collect(self, job: Any, watch_steps: bool) -> Generator[Event, None, None]:
+    def _collect(self, job: Any, watch: Watch) -> Generator[Event, None, None]:
         collector, progress = self.collector, self.progress
         assert collector is not None
-        for _ in collector.fill(job, self.params, progress, self.script, pause=watch_steps):
+        for _ in collector.fill(job, self.params, progress, self.script, watch):
             yield Event.STEPPED
         chunk = collector.taken()
         if self.normaliser:
@@ -147,7 +155,7 @@ class Trainer:
         progress.lifetime += steps
         progress.stored = self.store.added
         progress.due = progress.rollout_episodes >= job.episodes
-        if progress.due and watch_steps:
+        if progress.due and progress.steps >= watch.wake_at:
             yield Event.COLLECTED
 
     def _update(self, request: Update) -> None:

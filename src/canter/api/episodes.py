@@ -1,0 +1,146 @@
+"""Playing whole episodes with a model."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from canter.api.step_locals import StepLocals
+from canter.api.stored_settings import absent
+from canter.core import errors, seeds
+from canter.core.errors import SettingError, UsageError
+from canter.core.records import Episode
+from canter.envs.interface import class_names, is_bare, time_limit
+from canter.envs.make import Recipe, is_instance, kept_kwargs, make_envs
+from canter.envs.slots import VALUE_ERRORS, Envs
+from canter.envs.values import read
+
+if TYPE_CHECKING:
+    from canter.api.model import Model
+
+EPISODE_CAP = 30_000  # steps, in an environment with no time limit; Atari's own is 27,000
+_CHANGE_REWARDS = frozenset({"RewardWrapper", "NormalizeReward", "VecNormalize"})
+
+
+class Play(NamedTuple):
+    episodes: int
+    deterministic: bool = True
+    render: bool = False
+    warn: bool = True
+    cap: int | None = None
+    callback: Callable[[Any, Any], Any] | None = None
+    seed: int | None = None
+
+
+def open_for(model: "Model", env: Any, *, beside_training: bool = False) -> Envs:
+    if env is None:
+        raise SettingError(
+            "evaluate_policy needs an environment: an id, a function or an instance."
+        )
+    spaces, recipe = (model._observations, model._actions), model._run.recipe()
+    kwargs = kept_kwargs(recipe.env_kwargs, model._env_id, env)
+    recipe = dataclasses.replace(recipe, n_envs=None, env_kwargs=kwargs)
+    if is_instance(env) and env is not model._source:
+        as_given = Recipe(atari_preprocessing=recipe.atari_preprocessing and not recipe.wrappers)
+        envs = make_envs(env, as_given)
+        if recipe.frame_stack and not model._observations.matches(envs.observations, exactly=False):
+            envs = make_envs(env, dataclasses.replace(as_given, frame_stack=recipe.frame_stack))
+        if recipe.wrappers and is_bare(env):
+            errors.warn(
+                "The model learnt with wrappers, and this instance has none. Wrap it, or pass an "
+                "id or a function, so that Canter does."
+            )
+    else:
+        for lacking in absent([recipe.wrappers, recipe.env_kwargs]):
+            lacking()
+        envs = make_envs(env, recipe)
+    envs.check_spaces(*spaces, exactly=False)
+    _protect_training(model, envs, beside_training)
+    envs.use_masking = getattr(model, "use_masking", None)
+    return envs
+
+
+def _protect_training(model: "Model", envs: Envs, beside_training: bool) -> None:
+    """Evaluating in the training environment ends the episodes that training had running."""
+    if model._envs is None or model._envs.identities().isdisjoint(envs.identities()):
+        return
+    if beside_training or model._learning:
+        raise UsageError(
+            "The model trains in this very environment, and evaluating there would end its "
+            "episodes. Evaluate on a separate instance."
+        )
+    model._trainer.leave_episodes()
+
+
+def check_rewards(envs: Envs) -> None:
+    if not envs.monitored and _CHANGE_REWARDS & class_names(envs.env):
+        errors.warn(
+            f"A wrapper changes the rewards of {envs.name}, so these are not its true returns. "
+            "Evaluate without it, or put RecordEpisodeStatistics or Monitor inside it."
+        )
+
+
+def play(model: Any, envs: Envs, how: Play) -> list[Episode]:
+    """Each slot plays a fixed share of the episodes, so that short ones are not favoured."""
+    owed = np.array([(how.episodes + slot) // envs.count for slot in range(envs.count)])
+    cap, cut = how.cap or max(time_limit(envs.env) or 0, EPISODE_CAP), 0
+    played: list[Episode] = []
+    while owed.any():  # one slot of a vector cannot be reset alone, so a cut starts a new round
+        path = (len(played),) if played else ()
+        stream, slots = seeds.Stream.EVALUATION, range(envs.count)
+        given = (
+            None if how.seed is None else [seeds.derive(how.seed, stream, i, *path) for i in slots]
+        )
+        cut += _round(model, envs, how, given, cap, owed, played)
+    if cut:
+        errors.warn(
+            f"{cut} of {len(played)} episodes of {envs.name} had not ended after {cap:,} steps, "
+            "and were cut there. Give the environment a time limit, or raise max_episode_steps."
+        )
+    return played
+
+
+def _round(
+    model: Any, envs: Envs, how: Play, given: Any, cap: int, owed: Any, played: list[Episode]
+) -> int:
+    """Play until each slot has paid what it owes or reached the cap. Returns the latter's count."""
+    chunk, step = envs.start(given), StepLocals(envs)
+    envs.finished.clear()
+    step.step, step.finished = (chunk, 0), envs.finished
+    (leaves, mask), state, cut = chunk.observation, None, 0
+    playing = set(owed.nonzero()[0].tolist())
+    returns, lengths = [0.0] * envs.count, [0] * envs.count
+    while playing:
+        observations = envs.observations.join([leaf[0].copy() for leaf in leaves])
+        masks = {} if mask is None else {"action_masks": mask[0].copy()}
+        actions, state = model.predict(
+            observations,
+            state=state,
+            episode_start=chunk.first[0].copy(),
+            deterministic=how.deterministic,
+            **masks,
+        )
+        try:
+            action = read(envs.actions, actions, (envs.count,))
+        except VALUE_ERRORS as error:
+            raise type(error)(f"predict returned {error}.") from None
+        envs.step(action, chunk, 0)
+        ended = {episode.slot: episode for episode in envs.finished}
+        for i in sorted(slot for slot in playing if chunk.valid[0, slot]):
+            if how.callback:
+                batch = {"model": model, "observations": observations, **step, "actions": actions}
+                own = {name: batch[f"{name}s"][i] for name in ("reward", "done", "info")}
+                how.callback({**batch, **own, "i": i}, {})
+            returns[i] += chunk.reward.item(0, i)
+            lengths[i] += 1
+            if i in ended or lengths[i] >= cap:
+                played.append(ended.get(i) or Episode(i, returns[i], lengths[i], None))
+                returns[i], lengths[i], owed[i], cut = 0.0, 0, owed[i] - 1, cut + (i not in ended)
+                if not owed[i] or i not in ended:
+                    playing.remove(i)
+        envs.finished.clear()
+        if how.render:
+            envs.render()
+        chunk.rewind()
+    return cut

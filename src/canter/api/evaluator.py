@@ -1,0 +1,132 @@
+"""Evaluation in the course of a run, which leaves the training as it would have been."""
+
+import contextlib
+import copy
+import math
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from canter.api.episodes import Play, check_rewards, open_for, play
+from canter.api.learn_options import LearnOptions
+from canter.core import seeds
+from canter.core.errors import SettingError
+from canter.core.files import replacing
+from canter.core.records import State
+from canter.envs.interface import layers
+from canter.envs.make import is_instance
+
+if TYPE_CHECKING:
+    from canter.api.model import Model
+
+_COLUMNS = ("timesteps", "results", "ep_lengths", "successes")  # of SB3's evaluations.npz
+
+
+class Evaluator:
+    def __init__(
+        self, model: "Model", env: Any, how: Play, log_folder: Any, best_folder: Any
+    ) -> None:
+        self._model, self.how = model, how
+        self._envs = open_for(model, env, beside_training=True)
+        if how.warn:
+            check_rewards(self._envs)
+        self._log = log_folder and Path(log_folder, "evaluations.npz").absolute()
+        self._best_path = best_folder and Path(best_folder, "best_model.zip").absolute()
+        self.best = self.last = -math.inf
+        self.improved = False
+        self.history: dict[str, list[Any]] = {name: [] for name in _COLUMNS}
+
+    @classmethod
+    def for_learn(cls, model: "Model", options: LearnOptions) -> Self | None:
+        if options.eval_freq is None:
+            return None
+        if (env := options.eval_env) is None and is_instance(env := model._source):
+            raise SettingError(
+                "eval_freq needs an eval_env here, since the training environment is an instance "
+                "and cannot be copied. Pass a second instance, an id or a function."
+            )
+        path, folder = options.eval_log_path, model._folder
+        own = folder and path and Path(path).absolute() == folder.path  # it keeps its best itself
+        how = Play(options.n_eval_episodes)
+        evaluator = cls(model, env, how, path or (folder and folder.path), None if own else path)
+        earlier, model._evaluator = model._evaluator, evaluator
+        if earlier and earlier._log == evaluator._log:  # a later `learn` adds to the same record
+            evaluator.set_state(earlier.get_state())
+        return evaluator
+
+    def evaluate(self) -> float:
+        """Play the episodes, record their scores for the log's next row, and return the mean."""
+        model, history, logger = self._model, self.history, self._model.logger
+        seed = seeds.derive(model.seed, seeds.Stream.EVALUATION, model.num_timesteps, 1)
+        with model._timing("evaluating"), self._apart(seed):
+            played = play(model, self._envs, self.how._replace(seed=seed))
+        returns, lengths = [x.reward for x in played], [x.length for x in played]
+        self.last = float(np.mean(returns))
+        for name, value in zip(_COLUMNS, (model.num_timesteps, returns, lengths)):
+            history[name].append(value)
+        logger.record("eval/mean_reward", self.last)
+        logger.record("eval/std_reward", float(np.std(returns)))
+        logger.record("eval/mean_ep_length", float(np.mean(lengths)))
+        if successes := [x.success for x in played if x.success is not None]:
+            logger.record("eval/success_rate", float(np.mean(successes)))
+            history["successes"].append(successes)
+        logger._row_wanted = True
+        self.improved = self.last > self.best
+        with model._timing("saving"):
+            self._save()
+        return self.last
+
+    def _save(self) -> None:
+        model = self._model
+        if self._log:
+            with replacing(self._log) as file:
+                arrays: Any = {name: _padded(rows) for name, rows in self.history.items() if rows}
+                np.savez(file, **arrays)
+        if self.improved:
+            self.best = self.last
+            if self._best_path:
+                model.save(self._best_path)
+                model._announce(self._best_path, "best")
+
+    @contextlib.contextmanager
+    def _apart(self, seed: int) -> Iterator[None]:
+        """Freeze the statistics, and put back every generator that training might draw from."""
+        model = self._model
+        with contextlib.ExitStack() as stack:
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.callback(model._predictor.set_state, model._predictor.get_state())
+            model._predictor.set_state(
+                {"generator": seeds.generator(seed, seeds.Stream.PREDICTION).bit_generator.state}
+            )
+            for ours in _vec_normalizers(self._envs.env):
+                stack.callback(setattr, ours, "training", ours.training)
+                ours.training = False
+                for theirs in _vec_normalizers(model._envs and model._envs.env):
+                    for name in {"obs_rms", "ret_rms"} & vars(theirs).keys():
+                        setattr(ours, name, copy.deepcopy(getattr(theirs, name)))
+            yield
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def get_state(self) -> State:
+        return {"best": self.best, "last": self.last, "history": self.history}
+
+    def set_state(self, state: State) -> None:
+        self.best, self.last, self.history = state["best"], state["last"], state["history"]
+
+
+def _vec_normalizers(env: Any) -> list[Any]:
+    return [layer for layer in layers(env) if type(layer).__name__ == "VecNormalize"]
+
+
+def _padded(rows: list[Any]) -> np.ndarray:
+    """Rows of unequal length would need a pickle, so the short ones end in NaN."""
+    width = max(map(np.size, rows))
+    if all(np.size(row) == width for row in rows):
+        return np.array(rows)
+    return np.array([[*row, *[np.nan] * (width - len(row))] for row in rows])

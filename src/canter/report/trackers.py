@@ -1,0 +1,128 @@
+"""Experiment trackers: Weights & Biases, and the user's own."""
+
+import importlib
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from canter.core.errors import MissingPackageError, SettingTypeError, brief
+from canter.core.settings import flag, keywords, one_of, refuse_unknown
+from canter.report.log_files import STEP, plain_value
+from canter.report.logger import Row, Writer
+
+
+def check_loggers(name: str, value: Any) -> list[Any]:
+    """Names, `{"wandb": options}`, functions of `(row, step)`, and objects with such a `write`."""
+    given = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    loggers: list[Any] = []
+    for logger in given:
+        if isinstance(logger, str):
+            logger = one_of("csv", "jsonl", "stdout", "tensorboard", "wandb")("logger", logger)
+        if logger == "wandb" or isinstance(logger, Mapping):
+            logger = {"wandb": {}} if logger == "wandb" else logger
+            refuse_unknown(logger, ["wandb"], f"A dict in {name}")
+            logger = {"wandb": _wandb_options(keywords("wandb's options", logger.get("wandb")))}
+        elif not isinstance(logger, str):
+            _check_tracker(name, logger)
+        if not isinstance(logger, str) or logger not in loggers:
+            loggers.append(logger)
+    return loggers
+
+
+def _check_tracker(name: str, tracker: Any) -> None:
+    try:
+        if isinstance(tracker, type):
+            raise TypeError
+        inspect.signature(getattr(tracker, "write", tracker)).bind({}, 0)
+    except ValueError:  # a built-in that does not tell
+        pass
+    except TypeError:
+        raise SettingTypeError(
+            f"Each of {name} must be a name such as 'jsonl', a function of (row, step), or an "
+            f"object with write(row, step), not {brief(tracker)}."
+        ) from None
+
+
+def _wandb() -> Any:
+    try:
+        return importlib.import_module("wandb")
+    except ModuleNotFoundError:
+        raise MissingPackageError("Logging to wandb needs its client: pip install wandb") from None
+
+
+def _wandb_options(options: dict[str, Any]) -> dict[str, Any]:
+    refuse_unknown(options, ["log_models", *inspect.signature(_wandb().init).parameters], "wandb")
+    flag("log_models", options.get("log_models", False))
+    return options
+
+
+class UserTracker(Writer):
+    def __init__(self, tracker: Any) -> None:
+        self._tracker = tracker
+
+    def write(self, row: Row, step: int) -> None:
+        getattr(self._tracker, "write", self._tracker)(dict(row), step)
+
+    def model_saved(self, path: Path, kind: str, step: int) -> None:
+        if hasattr(self._tracker, "model_saved"):
+            self._tracker.model_saved(path, kind, step)
+
+
+class WandbWriter(Writer):
+    """Logs to the run that the user has started, or else to one of its own, which it finishes."""
+
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        config: Mapping[str, Any],
+        run_id: str,
+        folder: Path | None,
+    ) -> None:
+        self._client, options = _wandb(), dict(options)
+        self._log_models = options.pop("log_models", False)
+        self._own = bool(options) or self._client.run is None
+        self._run = self._client.run
+        if self._own:
+            ours = {"id": run_id, "resume": "allow", "dir": folder, "reinit": "create_new"}
+            self._run = self._client.init(**(ours | options))
+        self._run.config.update(dict(config), allow_val_change=True)
+        self._run.define_metric("*", step_metric=STEP)
+        self._next = self._run.step
+
+    def write(self, row: Row, step: int) -> None:
+        # W&B drops a row whose step is not past the last. Charts follow STEP in any case.
+        values = {key: plain_value(value) for key, value in {STEP: step, **row}.items()}
+        self._next = max(step, self._next, self._run.step)
+        self._run.log(values, step=self._next, commit=True)
+        self._next += 1
+
+    def model_saved(self, path: Path, kind: str, step: int) -> None:
+        if self._log_models:
+            about = {"kind": kind, "step": step}
+            artifact = self._client.Artifact(f"{self._run.id}-{kind}", "model", metadata=about)
+            artifact.add_file(str(path), name="model.zip")  # copied now, so the file may go
+            self._run.log_artifact(artifact, aliases=[kind, f"step-{step}"])
+
+    def close(self) -> None:
+        if self._own:
+            self._run.finish()
+
+
+class Skipping(Writer):
+    """For a tracker that cannot forget: it has already had the first rows after the checkpoint."""
+
+    def __init__(self, writer: Writer, rows: int) -> None:
+        self._writer, self.ahead = writer, rows
+
+    def write(self, row: Row, step: int) -> None:
+        if self.ahead:
+            self.ahead -= 1
+        else:
+            self._writer.write(row, step)
+
+    def model_saved(self, path: Path, kind: str, step: int) -> None:
+        self._writer.model_saved(path, kind, step)
+
+    def close(self) -> None:
+        self._writer.close()
