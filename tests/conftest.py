@@ -1,5 +1,6 @@
 import importlib
 import os
+import signal
 import tempfile
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 # Tests share compiled code with each other and with their subprocesses, but not with the user.
 _cache = tempfile.TemporaryDirectory(prefix="canter-tests-")
 os.environ.setdefault("CANTER_CACHE_DIR", _cache.name)
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 settings.register_profile(
     "seeded",
@@ -30,6 +32,14 @@ def _jax_as_in_training():
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def default_signals():
+    """A shell starts background jobs with Ctrl-C ignored, which children would inherit."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

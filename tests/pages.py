@@ -3,12 +3,16 @@
 import re
 from pathlib import Path
 
-from benchmarks import scores, speed
+from benchmarks import entropy, scores, soak, speed
 from benchmarks.records import RESULTS, Results, table
 from canter.algos.a2c import A2CConfig
+from canter.algos.dqn import DQNConfig
 from canter.algos.ppo import PPOConfig
+from canter.algos.replay_config import HindsightOptions
+from canter.algos.sac import SACConfig
+from canter.algos.td3 import DDPGConfig, TD3Config
 from canter.api.settings import RunSettings
-from canter.nets.options import PolicyOptions
+from canter.nets import options
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,7 +42,17 @@ def measured(module, file):
 TABLES = {
     "run": lambda: settings(default=RunSettings),
     "on-policy": lambda: settings(PPO=PPOConfig, A2C=A2CConfig),
-    "policy": lambda: settings(default=PolicyOptions),
+    "off-policy": lambda: settings(DQN=DQNConfig, SAC=SACConfig, TD3=TD3Config, DDPG=DDPGConfig),
+    "hindsight": lambda: settings(default=HindsightOptions),
+    "policy": lambda: settings(
+        **{"PPO, A2C": options.ActorCriticOptions},
+        DQN=options.QOptions,
+        SAC=options.SoftOptions,
+        TD3=options.CriticOptions,
+        DDPG=options.OneCriticOptions,
+    ),
+    "entropy": lambda: measured(entropy, "entropy.json"),
+    "soak": lambda: measured(soak, "soak.json"),
     "speed": lambda: measured(speed, "speed.json"),
     "scores": lambda: measured(scores, "scores.json"),
 }

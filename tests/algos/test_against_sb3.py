@@ -104,11 +104,14 @@ def both_updates(sb3, algorithm, observations, actions, settings, options):
     moved = chunk.params.weights
     if algorithm == "PPO":
         size = {"CnnPolicy": 0.02}.get(policy, 0.01 if options.get("squash_output") else 0.06)
+        size *= 1 + isinstance(actions, spaces.MultiBinary)  # enough for some ratios to clip
         moved = moved + np.random.default_rng(0).normal(0, size, moved.shape).astype(np.float32)
     copy_weights(packing.named(moved), theirs)
 
     epochs = settings.get("n_epochs", 1)
-    batch = Rollout(chunk, np.tile(np.arange(STEPS * SLOTS, dtype=np.int32), (epochs, 1, 1)), epochs)
+    batch = Rollout(
+        chunk, np.tile(np.arange(STEPS * SLOTS, dtype=np.int32), (epochs, 1, 1)), epochs
+    )
     state = LearnerState((moved,), ours._trainer.optimiser)
     outcome = ours._algorithm.update(state, batch, Progress(), chunk.params, None)
     theirs.train()

@@ -289,6 +289,6 @@ def test_sigma_grows_below_the_target_distance_and_shrinks_above(algorithm, sigm
 def test_no_setting_is_ignored(algorithm, change):
     def trained(**settings):
         env = "CartPole-v1" if algorithm == "DQN" else "Pendulum-v1"
-        return small(env, algorithm, learning_rate=0.03, **settings).learn(64)
+        return small(env, algorithm, learning_rate=0.03, **settings).learn(160)
 
     assert not same_weights(trained(**change), trained())

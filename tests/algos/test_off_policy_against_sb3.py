@@ -19,7 +19,7 @@ QUANTILES = {"n_quantiles": 5}
 
 
 def their_arrays(algorithm, named):
-    """Our weights under SB3's names. Only SAC's actor has its last layer cut in two."""
+    """Our weights under SB3's names. SAC's actor has its last layer cut in two."""
     actor = "latent_pi" if algorithm == "SAC" else "mu"
     rules = [
         (r"(q_net\w*)\.hidden\.layers\.(\d)", lambda m: f"{m[1]}.q_net.{2 * int(m[2])}"),
@@ -33,6 +33,8 @@ def their_arrays(algorithm, named):
     for name, array in named.items():
         for pattern, replacement in rules:
             name = re.sub(pattern, replacement, name)
+        if algorithm == "DQN" and ".q_net.4." in name:  # ours is [action, quantile]
+            array = array.reshape(*array.shape[:-1], 3, -1).swapaxes(-1, -2).reshape(array.shape)
         arrays[name] = array.T
         if algorithm == "SAC" and name.startswith("actor.mu."):
             arrays[name], arrays[name.replace("mu", "log_std")] = np.split(array.T, 2)

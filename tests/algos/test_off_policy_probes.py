@@ -45,6 +45,7 @@ def options(**values):
 DISCRETE, CONTINUOUS = (box(1), CHOICE, vector, matches), (box(1), OFFSET, vector, near)
 IMAGE = spaces.Box(0, 255, (8, 8, 1), np.uint8)
 COOL, SLOW = {"ent_coef": "auto_0.05"}, {"learning_rate": "lin_1e-3"}
+NARROW = {"features_extractor_kwargs": {"features_dim": 16}}
 BANDITS = {
     "dqn": ("DQN", DISCRETE, {}),
     "all of dqn's options": (
@@ -74,10 +75,10 @@ BANDITS = {
         {**options(dropout_rate=0.01, layer_norm=True), "policy_delay": 2, **COOL},
     ),
     "td3": ("TD3", CONTINUOUS, {"action_noise": 0.3}),
-    "td3 with a shared cnn": (
-        "TD3",
-        (IMAGE, OFFSET, picture, near),
-        {"action_noise": 0.3, **options(share_features_extractor=True), **SLOW},
+    "sac with a shared cnn": (
+        "SAC",
+        (IMAGE, OFFSET, picture, lambda context, action: (action.item() > 102) == context),
+        {**options(net_arch=[64], share_features_extractor=True, **NARROW), **COOL, **SLOW},
     ),
     "ddpg with parameter noise": ("DDPG", CONTINUOUS, {"param_noise": True}),
 }

@@ -72,7 +72,7 @@ def test_a_failure_keeps_the_weights_in_the_run_folder(error):
 
     with pytest.raises(error) as caught:
         small(run_dir="run").learn(64, fail)
-    assert str(Path("run/checkpoints/20.zip")) in caught.value.__notes__[0]
+    assert str(Path("run/rescued_model.zip")) in caught.value.__notes__[0]
     assert same_weights(canter.load("run"), small().learn(16))
 
 

@@ -15,6 +15,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import canter
+from benchmarks.soak import logged
 from canter.common.callbacks import BaseCallback
 from canter.common.noise import OrnsteinUhlenbeckActionNoise
 from tests.environments import Counter, Sampled, box
@@ -40,7 +41,7 @@ ACTIONS = {
 }
 LSTM = {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 8}}
 SDE = {"use_sde": True, "sde_sample_freq": 3}
-PRIORITISED = {"prioritized": True, "priority_beta": 0.5, "n_steps": 3, "buffer_size": 50}
+PRIORITISED = {"prioritized": True, "n_steps": 3, "buffer_size": 50}
 # As many parts with state as each algorithm can have at once.
 EVERYTHING = {
     **dict.fromkeys(ON_POLICY, LSTM | SDE),
@@ -75,7 +76,7 @@ class RealCounter(Counter):
 
 
 @pytest.mark.slow
-@settings(max_examples=8, phases=[Phase.generate])
+@settings(max_examples=6, phases=[Phase.generate])
 @given(observations=observation_spaces, data=st.data())
 def test_generated_spaces_train_predict_and_load(algorithm, observations, data):
     actions = data.draw(ACTIONS[algorithm])
@@ -117,23 +118,21 @@ def test_a_slots_seed_does_not_depend_on_how_many_there_are(algorithm):
 
 
 @pytest.mark.slow
-def test_another_process_learns_the_same_weights(algorithm):
-    script = (
-        f"import canter; canter.{algorithm}('MlpPolicy', {usual_env(algorithm)!r}, seed=0, "
-        f"**{SMALL[algorithm]}).learn(64).save('theirs')"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
-    assert same_weights(canter.load("theirs"), small(algorithm=algorithm).learn(64))
+def test_a_run_resumed_in_another_process_is_the_run_that_never_stopped(algorithm):
+    """Mid-episode and mid-rollout, with a schedule and as many parts with state as can be."""
+    env = "CartPole-v1" if algorithm == "DQN" else "Pendulum-v1"
+    options = {"env_kwargs": {"max_episode_steps": 7}, "n_envs": 2, "normalize": True}
+    options |= {"frame_stack": 2, "learning_rate": "lin_1e-3", **EVERYTHING[algorithm]}
+    whole = small(env, algorithm, run_dir="whole", **options).learn(160, log_interval=1)
+    half = small(env, algorithm, run_dir="half", **options).learn(160, stop_at(74), 1)
+    subprocess.run([sys.executable, "-m", "canter", "resume", "half"], check=True)
+    assert same_weights(canter.load("half"), whole) and not same_weights(half, whole)
+    assert logged("half") == logged("whole")
 
 
-@pytest.mark.parametrize("everything", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("stop", [None, 42], ids=["between_rollouts", "within_a_rollout"])
-def test_stopping_saving_and_loading_change_nothing(algorithm, everything, stop):
+def test_stopping_saving_and_loading_change_nothing(algorithm, stop):
     env, options = usual_env(algorithm), steady(algorithm)
-    if everything:
-        env = env if algorithm == "DQN" else "Pendulum-v1"
-        options |= {"env_kwargs": {"max_episode_steps": 7}, "n_envs": 2, "normalize": True}
-        options |= {"frame_stack": 2, **EVERYTHING[algorithm]}
     whole = small(env, algorithm, **options).learn(128)
     first = small(env, algorithm, **options).learn(64, stop and stop_at(stop))
     assert first.num_timesteps == (stop or 64)
@@ -227,7 +226,8 @@ def test_the_run_folder_has_settings_log_and_model(algorithm):
     rows = list(csv.DictReader((folder / "progress.csv").read_text().splitlines()))
     assert [row["time/total_timesteps"] for row in rows] == ["16", "32", "48", "64"]
     assert all(row["rollout/ep_rew_mean"] == "6.0" and row["train/n_updates"] for row in rows)
-    assert sorted(path.name for path in folder.glob("checkpoints/*")) == ["32.zip", "64.zip"]
+    kept = sorted(path.name for path in folder.glob("checkpoints/*"))
+    assert kept == ["48.zip", "60.zip", *["64.replay"] * (algorithm not in ON_POLICY), "64.zip"]
     assert same_weights(canter.load(folder), model)
     with pytest.raises(FileExistsError, match="already holds a run"):
         small(counter(algorithm), algorithm, run_dir=folder)

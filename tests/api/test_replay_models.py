@@ -79,7 +79,7 @@ def test_a_budget_that_only_fills_the_replay_warns():
 def test_without_its_replay_a_loaded_model_refills_before_it_learns():
     small(algorithm="DQN", learning_starts=20).learn(64).save("agent")
     model = canter.load("agent", "CartPole-v1")
-    with pytest.warns(canter.CanterWarning, match="nothing is learnt"):
+    with pytest.warns(canter.CanterWarning, match="nothing is learnt|saved without its replay"):
         model.learn(16, reset_num_timesteps=False)
     assert same_weights(model, canter.load("agent"))
     assert not same_weights(model.learn(16, reset_num_timesteps=False), canter.load("agent"))
@@ -100,7 +100,8 @@ def test_another_runs_replay_is_never_joined_to_this_runs_episodes():
     small(Counter, "DQN", n_steps=3).learn(16).save_replay_buffer("buffer")
     model = small(Counter, "DQN", n_steps=3, seed=1, gradient_steps=0).learn(32)
     model.load_replay_buffer("buffer")
-    replay = model.learn(16, reset_num_timesteps=False)._trainer.store
+    with pytest.warns(canter.CanterWarning, match="saved at another step"):
+        replay = model.learn(16, reset_num_timesteps=False)._trainer.store
     data = replay.sample(Update(500)).data
     assert len(replay) == 32
     assert (data.observation.leaves[0][..., 0] == data.next_observation.leaves[0][..., 0]).all()

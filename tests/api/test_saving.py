@@ -1,5 +1,6 @@
 import json
 import shutil
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import optax
 import pytest
 
 import canter
+from benchmarks.soak import logged
 from canter.run import archive
 from tests.environments import Counter
 from tests.models import same_weights, small, weights
@@ -28,15 +30,18 @@ def rewritten(change):
     return "changed.zip"
 
 
-def test_format_version_1_opens_predicts_and_learns_on():
+def test_format_version_1_opens_predicts_and_resumes():
     shutil.copytree(FIXTURES / "run-v1", "run")
-    model = canter.load("run", "CartPole-v1", replay_episodes=False)
+    model = canter.load("run")
     expected = json.loads((FIXTURES / "run-v1.expected.json").read_text())
     observation = expected["observation"]
     assert model.predict_values(observation) == pytest.approx(expected["value"], rel=1e-4)
     assert model.action_probabilities(observation) == pytest.approx(expected["policy"], rel=1e-4)
-    assert model.learning_rate(0.5) == 0.005
-    assert model.learn(32, reset_num_timesteps=False).num_timesteps == expected["steps"] + 32
+    assert (model.learning_rate(0.5), model.num_timesteps) == (0.005, expected["steps"])
+    with warnings.catch_warnings():  # on another processor or version it cannot be exact
+        warnings.filterwarnings("ignore", ".*(to the last bit|could not be played back)")
+        assert canter.resume("run", callback=None).num_timesteps in (128, 132)
+    assert [row["time/iterations"] for row in logged("run")] == ["1", "2", "3", "4"]
 
 
 @pytest.mark.parametrize("name", ["agent", "agent.zip", "lr0.1 é", "new/folder/a.b", "~/agent"])
@@ -63,6 +68,8 @@ def test_any_state_survives_a_file():
         (lambda tree: tree.update(format="other"), "not a Canter model"),
         (lambda tree: tree.update(algorithm="os.system"), "does not have"),
         (lambda tree: tree.pop("trainer"), "damaged"),
+        (lambda tree: tree.update(large=[["x", "float32", [2**40]]]), "holds no such data"),
+        (lambda tree: tree["settings"].update(policy_kwargs={"net_arch": [2**30]}), "far larger"),
         (lambda tree: tree["settings"].update(gamma="high"), "damaged"),
         (
             lambda tree: tree["settings"].update(wrappers=[{"$dict": [["$kind", "optax"]]}]),

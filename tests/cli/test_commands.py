@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
 
 from canter import load
@@ -55,7 +56,8 @@ def test_seeds_run_in_turn_and_each_is_the_run_of_that_seed(canter):
 
 
 def test_no_seed_starts_if_a_later_ones_folder_is_taken(canter):
-    Path("r/seed-1/checkpoints").mkdir(parents=True)
+    Path("r/seed-1").mkdir(parents=True)
+    Path("r/seed-1/config.json").touch()
     status, _, err = canter("train", "ppo", "CartPole-v1", *QUICK, "--seeds=0,1", "--run-dir=r")
     assert status == 2 and "seed-1 already holds" in err and os.listdir("r") == ["seed-1"]
 
@@ -134,7 +136,7 @@ def test_a_non_finite_reward_exits_with_1_and_names_the_saved_weights(canter):
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
-def test_the_bar_is_live_on_a_terminal_and_ctrl_c_keeps_the_weights():
+def test_the_bar_is_live_on_a_terminal_and_ctrl_c_keeps_the_weights(default_signals):
     ours, theirs = os.openpty()
     words = ["train", "ppo", "CartPole-v1", "--steps", "1e8", "--run-dir", "run"]
     env = {**os.environ, "TERM": "xterm"}
@@ -171,3 +173,17 @@ def test_the_bar_is_live_on_a_terminal_and_ctrl_c_keeps_the_weights():
 )
 def test_values_are_read_and_never_evaluated(text, value):
     assert parse_settings([f"a.b={text}"]) == {"a": {"b": value}}
+
+
+def test_evaluation_flags_reach_the_log(canter):
+    flags = "--eval-freq", "16", "--eval-episodes", "2", "--run-dir", "r"
+    assert canter("train", "ppo", "CartPole-v1", *QUICK, *flags)[0] == 0
+    assert np.load("r/evaluations.npz")["results"].shape == (2, 2)
+
+
+def test_resume_imports_a_module_only_when_the_user_names_it(canter):
+    canter("train", "ppo", "maze:Maze-v0", "--run-dir", "r", *QUICK, "--max-seconds", "1e-9")
+    status, _, err = canter("resume", "r")
+    assert status == 2 and "canter resume r --env maze:Maze-v0" in err
+    assert "Trained to 32 steps" in canter("resume", "r", "--env", "maze:Maze-v0")[1]
+    assert "already finished" in canter("resume", "r")[1]

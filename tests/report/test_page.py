@@ -12,7 +12,7 @@ import pytest
 
 from canter.cli.main import main
 from canter.report.groups import Run, group_runs
-from canter.report.history import MOST_POINTS, read_history
+from canter.report.history import MOST_POINTS, PHASES, read_history
 from tests.models import small
 
 SAVED_RUN = Path(__file__).parents[1] / "fixtures" / "run-v1"
@@ -64,6 +64,7 @@ def test_real_runs_give_curves_losses_phases_and_differences():
         path = Path("runs", name, "progress.csv")
         rows = list(csv.DictReader(path.read_text().splitlines()))
         for number, row in enumerate(rows, 1):
+            row |= {f"time/{phase}": 0 for phase in PHASES}
             row["time/acting"] = number * (10 + 10 * seed)
             row["eval/mean_reward"] = 100 + 20 * seed if number % 3 == 0 else ""
         with path.open("w", newline="") as file:
@@ -74,7 +75,8 @@ def test_real_runs_give_curves_losses_phases_and_differences():
     assert {RETURN, "eval/mean_reward", "train/value_loss", "3 runs"} <= set(page.texts)
     assert re.search(r"PPO gamma=0.9 \| 2 \| 96 \| [^|]+ \| 110 ± 14.1 \|", page.text)
     assert "Settings that differ | setting | 1 | 2 | gamma | 0.9 | 0.5 | Time by phase" in page.text
-    assert re.search(r"\| acting \|.* total \| 1 \| 90\.0 \|", page.text) and page.count("band")
+    assert re.search(r"\| acting \|.* total \| 1 \| 0\.0 \| 90\.0 \|", page.text)
+    assert page.count("band")
 
 
 def test_the_report_loads_no_jax():

@@ -31,7 +31,7 @@ from canter.nets.weights import Packing
 from canter.ops.losses import quantile_huber
 
 # Of the largest entropy that the legal actions allow. docs/benchmarks.md has the measurements.
-DISCRETE_ENTROPY_SHARE = 0.5
+DISCRETE_ENTROPY_SHARE = 0.7
 
 
 def _ent_coef(name: str, value: Any) -> float | str:

@@ -61,8 +61,8 @@ class EvalCallback(EventCallback):
         calls = self.n_calls + -(-progress.budget // slots)
         if calls < self.eval_freq:
             warn(
-                f"EvalCallback counts calls, of {slots} steps each, so "
-                f"eval_freq={self.eval_freq:,} is past the budget and the run may never be evaluated."
+                f"EvalCallback counts calls, of {slots} steps each, so eval_freq="
+                f"{self.eval_freq:,} is past the budget and the run may never be evaluated."
             )
 
     def _on_step(self) -> bool:

@@ -1,7 +1,7 @@
 """An ONNX graph under construction, whose values know their shape and dtype."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax.export
 import numpy as np
@@ -104,7 +104,7 @@ class Graph:
 
     def concatenate(self, parts: Sequence[Value], axis: int) -> Value:
         if not any(isinstance(part, Tensor) for part in parts):
-            return np.concatenate(parts, axis)
+            return np.concatenate(cast(Any, parts), axis)
         if len(parts) == 1:
             return parts[0]
         shape = list(parts[0].shape)

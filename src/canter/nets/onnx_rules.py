@@ -44,7 +44,8 @@ def translate(graph: Graph, closed: Any, arguments: Sequence[Value]) -> list[Val
     values.update(zip(jaxpr.constvars, map(_on_host, getattr(closed, "consts", ()))))
 
     def read(var: Any) -> Value:
-        return np.asarray(var.val, var.aval.dtype) if isinstance(var, Literal) else values[var]
+        aval: Any = var.aval
+        return np.asarray(var.val, aval.dtype) if isinstance(var, Literal) else values[var]
 
     for equation in _needed(jaxpr):
         try:
@@ -91,7 +92,7 @@ def _apply(graph: Graph, equation: Any, operands: list[Value]) -> list[Value]:
     varying = [x for x in operands if isinstance(x, Tensor)]
     if not varying and all(is_fixed(size) for result in results for size in result.shape):
         if name == "reshape" and params["dimensions"] is None:  # spares one compilation a weight
-            return [operands[0].reshape(results[0].shape)]
+            return [np.asarray(operands[0]).reshape(results[0].shape)]
         found = primitive.bind(*operands, **params)
         return [_on_host(x) for x in (found if primitive.multiple_results else [found])]
     if name not in _RULES:
@@ -293,7 +294,7 @@ def _dynamic_slice(graph: Graph, shape: Shape, x: Value, *starts: Value, **_: An
     cuts = {}
     for axis, (start, size) in enumerate(zip(starts, shape)):
         if is_fixed(size):
-            first = int(np.clip(start, 0, x.shape[axis] - size))
+            first = int(np.clip(np.asarray(start), 0, x.shape[axis] - size))
             cuts[axis] = slice(first, first + size)
     return graph.slice(x, cuts)
 
