@@ -4,8 +4,7 @@
     python dev.py test [ARGS...]   the tests; --quick leaves out the slow ones
     python dev.py lint             ruff, mypy and the layer check
     python dev.py peers            add SB3, for the tests that compare with it
-    python dev.py speed [ARGS...]  the speed benchmark
-    python dev.py scores [ARGS...] the learning benchmark
+    python dev.py speed [ARGS...]  a benchmark; the others are scores, soak and entropy
 
 The first use makes a virtual environment in .venv, or in the folder that CANTER_VENV names.
 """
@@ -76,8 +75,8 @@ def main(command=None, *arguments):
         run(BIN / "lint-imports", "--no-cache")
     elif command == "peers":
         install("torch", "sb3")
-    elif command in ("speed", "scores"):
-        install(*(("torch", "sb3", "benchmark") if command == "speed" else ()))
+    elif command in ("speed", "scores", "soak", "entropy"):
+        install(*(("torch", "sb3", "benchmark") if command in ("speed", "scores") else ()))
         run(PYTHON, "-m", f"benchmarks.{command}", *arguments)
     else:
         print(__doc__)

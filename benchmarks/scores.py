@@ -4,62 +4,158 @@ Each case trains on seeds 0 to 4, and scores the final deterministic policy on f
 """
 
 import argparse
-from statistics import median
+import importlib
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import canter
 from benchmarks.records import RESULTS, Results, table
-from benchmarks.tasks import Cue
-
-CUE = {"n_envs": 8, "n_steps": 64, "batch_size": 128, "n_epochs": 4, "learning_rate": 3e-3}
-
-
-class Case(NamedTuple):
-    algorithm: str
-    policy: str
-    env: Any
-    steps: int
-    bound: float  # that the median must reach; or, for a control, not pass
-    settings: Any = None  # None for the preset
-    control: bool = False
-    episodes: int = 20
+from benchmarks.speed_job import make_peer
+from benchmarks.tasks import BitFlip, Catch, Chain, Cue
+from canter.api.presets import find_preset
 
 
-CASES = {
-    "ppo-cartpole": Case("PPO", "MlpPolicy", "CartPole-v1", 100_000, 475),
-    "ppo-pendulum": Case("PPO", "MlpPolicy", "Pendulum-v1", 100_000, -200),
-    "a2c-cartpole": Case("A2C", "MlpPolicy", "CartPole-v1", 500_000, 450),
-    # A coin is right in over 60% of 20 episodes one time in eight, so the cue task plays 200.
-    "recurrent-ppo-cue": Case(
-        "PPO",
-        "MlpLstmPolicy",
-        Cue,
-        100_000,
-        0.95,
-        {**CUE, "policy_kwargs": {"lstm_hidden_size": 32}},
-        episodes=200,
-    ),
-    "feed-forward-ppo-cue": Case("PPO", "MlpPolicy", Cue, 100_000, 0.6, CUE, True, 200),
-}
-
-
-def score(case, seed):
-    settings = case.settings or {"preset": "auto"}
-    with getattr(canter, case.algorithm)(case.policy, case.env, seed=seed, **settings) as model:
+def mean_return(model, case, seed):
+    if case.steps:
         model.learn(case.steps)
     return canter.evaluate_policy(model, case.env, case.episodes, seed=seed)[0]
 
 
+def share_solved(model, case, seed):
+    """Of episodes that end with `is_success`."""
+    solved = []
+
+    def note(at, _):
+        solved.extend([at["info"]["is_success"]] * bool(at["done"]))
+
+    canter.evaluate_policy(
+        model.learn(case.steps), case.env, case.episodes, callback=note, seed=seed
+    )
+    return fmean(solved)
+
+
+def found_far_end(model, case, seed):
+    """1 if the final policy collects the chain's far reward, and otherwise 0."""
+    rewards = []
+    canter.evaluate_policy(
+        model.learn(case.steps), case.env, 1, callback=lambda at, _: rewards.append(at["reward"])
+    )
+    return float(1 in rewards)
+
+
+class Case(NamedTuple):
+    algorithm: str
+    env: Any
+    steps: int
+    bound: Any  # that the median must reach; or a peer's case, whose range it must reach
+    settings: Any = None  # None for the preset
+    control: bool = False  # the median must not pass the bound
+    episodes: int = 20
+    policy: str = "MlpPolicy"
+    measure: Any = mean_return
+    average: Any = median
+    library: str = "canter"
+
+
+CUE = {"n_envs": 8, "n_steps": 64, "batch_size": 128, "n_epochs": 4, "learning_rate": 3e-3}
+CATCH = {
+    "frame_stack": 4,
+    "buffer_size": 10_000,
+    "learning_starts": 500,
+    "learning_rate": "lin_5e-4",
+    "gamma": 0.9,
+    "n_steps": 3,
+    "target_update_interval": 200,
+    "exploration_fraction": 0.5,
+    "dueling": True,
+}
+BITS = {
+    "n_envs": 8,
+    "train_freq": 8,
+    "gradient_steps": 8,
+    "batch_size": 128,
+    "learning_rate": "lin_2e-3",
+    "learning_starts": 1_000,
+    "gamma": 0.9,
+    "target_update_interval": 1_000,
+    "exploration_final_eps": 0.1,
+    "dueling": True,
+    "policy_kwargs": {"net_arch": [256]},
+}
+CHAIN = {
+    "learning_rate": 1e-3,
+    "train_freq": 49,
+    "gradient_steps": 12,
+    "target_update_interval": 100,
+    "policy_kwargs": {"net_arch": [16, 16], "layer_norm": True},
+}
+
+# A coin is right in over 60% of 20 episodes one time in eight, so the tasks that count successes
+# play 200.
+_cue = Case("PPO", Cue, 100_000, 0.95, CUE, episodes=200)
+_catch = Case("DQN", Catch, 6_000, 0.9, CATCH, episodes=200, policy="CnnPolicy")
+_bits = Case("DQN", BitFlip, 100_000, 0.9, BITS, False, 200, "MultiInputPolicy", share_solved)
+_chain = Case("DQN", Chain, 50_000, 0.8, CHAIN, episodes=1, measure=found_far_end, average=fmean)
+_cheetah = Case("SAC", "HalfCheetah-v5", 100_000, "sbx-sac-halfcheetah")
+CASES = {
+    "ppo-cartpole": Case("PPO", "CartPole-v1", 100_000, 475),
+    "ppo-pendulum": Case("PPO", "Pendulum-v1", 100_000, -200),
+    "a2c-cartpole": Case("A2C", "CartPole-v1", 500_000, 450),
+    "recurrent-ppo-cue": _cue._replace(
+        policy="MlpLstmPolicy", settings={**CUE, "policy_kwargs": {"lstm_hidden_size": 32}}
+    ),
+    "feed-forward-ppo-cue": _cue._replace(bound=0.6, control=True),
+    "dqn-cartpole": Case("DQN", "CartPole-v1", 50_000, 450),
+    "dqn-mountaincar": Case("DQN", "MountainCar-v0", 120_000, -130),
+    "sac-pendulum": Case("SAC", "Pendulum-v1", 20_000, -200),
+    "td3-pendulum": Case("TD3", "Pendulum-v1", 20_000, -200),
+    "ddpg-pendulum": Case("DDPG", "Pendulum-v1", 20_000, -200),
+    "sac-halfcheetah": _cheetah,
+    "sbx-sac-halfcheetah": _cheetah._replace(bound=None, library="sbx"),
+    "discrete-sac-cartpole": Case("SAC", "CartPole-v1", 100_000, 400),
+    "dqn-catch": _catch,
+    "untrained-catch": _catch._replace(steps=0, bound=0.35, control=True),
+    "her-bits": _bits._replace(settings={**BITS, "replay_buffer_class": canter.HerReplayBuffer}),
+    "no-her-bits": _bits._replace(bound=0.05, control=True),
+    "parameter-noise-chain": _chain._replace(
+        settings={**CHAIN, "param_noise": True, "exploration_schedule": 0}
+    ),
+    "epsilon-greedy-chain": _chain._replace(bound=0.2, control=True),
+}
+
+
+def make_model(case, seed):
+    if case.library == "canter":
+        settings = case.settings or {"preset": "auto"}
+        return getattr(canter, case.algorithm)(case.policy, case.env, seed=seed, **settings)
+    settings = find_preset(case.algorithm, case.env).settings
+    work = {"algorithm": case.algorithm, "env": case.env, "n_envs": settings.pop("n_envs", 1)}
+    return make_peer(importlib.import_module(case.library), {**work, "settings": settings}, seed)
+
+
+def verdict(case, middle, cases):
+    if case.bound is None:
+        return ""
+    bound = case.bound
+    if isinstance(bound, str):
+        if bound not in cases:
+            return f"needs {bound}"
+        bound = round(min(run["score"] for run in cases[bound]["runs"]))
+    met = middle <= bound if case.control else middle >= bound
+    return f"{'at most' if case.control else 'at least'} {bound:,}{'' if met else ', MISSED'}"
+
+
+def number(value):
+    return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
 def report(cases):
     rows = []
-    for name, saved in cases.items():
-        case, scores = CASES[name], [run["score"] for run in saved["runs"]]
-        met = median(scores) <= case.bound if case.control else median(scores) >= case.bound
-        target = f"{'at most' if case.control else 'at least'} {case.bound}"
-        spread = f"{min(scores):.3g} to {max(scores):.3g}"
-        verdict = target if met else f"{target}, MISSED"
-        rows.append([name, f"{case.steps:,}", f"{median(scores):.3g}", spread, verdict])
-    return table(["case", "steps", "median", "range", "target"], rows)
+    for name in filter(cases.__contains__, CASES):
+        case, scores = CASES[name], [run["score"] for run in cases[name]["runs"]]
+        middle, spread = case.average(scores), f"{number(min(scores))} to {number(max(scores))}"
+        rows.append([name, f"{case.steps:,}", number(middle), spread, verdict(case, middle, cases)])
+    return table(["case", "steps", "score", "range", "target"], rows)
 
 
 def main():
@@ -75,7 +171,9 @@ def main():
     for name in () if arguments.report else arguments.cases or CASES:
         results.begin(name)
         for seed in arguments.seeds:
-            results.add(name, {"seed": seed, "score": score(CASES[name], seed)})
+            case = CASES[name]
+            score = case.measure(make_model(case, seed), case, seed)
+            results.add(name, {"seed": seed, "score": score})
     print(report(results.cases))
 
 

@@ -13,12 +13,17 @@ def make_canter(case):
     import canter
 
     model = getattr(canter, case["algorithm"])(
-        policy_of(case), case["env"], n_envs=case["n_envs"], seed=0, device="cpu", **case["settings"]
+        policy_of(case),
+        case["env"],
+        n_envs=case["n_envs"],
+        seed=0,
+        device="cpu",
+        **case["settings"],
     )
     return model, lambda: model._trainer.progress.gradient_steps
 
 
-def make_peer(library, case):
+def make_peer(library, case, seed=0):
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.vec_env import VecFrameStack
 
@@ -28,7 +33,7 @@ def make_peer(library, case):
     else:
         env = make_vec_env(case["env"], case["n_envs"])
     cls = getattr(library, case["algorithm"])
-    return cls(policy_of(case), env, seed=0, device="cpu", **settings)
+    return cls(policy_of(case), env, seed=seed, device="cpu", **settings)
 
 
 def _schedule(value):

@@ -59,10 +59,13 @@ class BitFlip(gymnasium.Env):
 
 
 class Chain(gymnasium.Env):
-    """States in a row (Osband et al. 2016). The near end pays 0.001 a step, and the far end 1.
+    """States in a row (Osband et al. 2016). The near end pays 0.02 a step, and the far end 1.
 
     An episode starts beside the near end and lasts `states + 9` steps. The observation is a
     thermometer: as many ones as the state's number.
+
+    The usual near reward, 0.001, is lost in a fresh network's own errors, which then lead plain
+    ε-greedy to the far end in most seeds. At 0.02 the near end is a trap.
     """
 
     action_space = spaces.Discrete(2)
@@ -79,7 +82,7 @@ class Chain(gymnasium.Env):
         return self.observe(), {}
 
     def step(self, action):
-        ends = {(0, 0): 0.001, (self.states - 1, 1): 1.0}
+        ends = {(0, 0): 0.02, (self.states - 1, 1): 1.0}
         reward = ends.get((self.state, action), 0.0)
         self.state = min(max(self.state + 2 * int(action) - 1, 0), self.states - 1)
         self.t += 1
