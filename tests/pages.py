@@ -8,7 +8,7 @@ from benchmarks.records import RESULTS, Results, table
 from canter.algos.a2c import A2CConfig
 from canter.algos.dqn import DQNConfig
 from canter.algos.ppo import PPOConfig
-from canter.algos.replay_config import HindsightOptions
+from canter.algos.replay_config import BufferOptions
 from canter.algos.sac import SACConfig
 from canter.algos.td3 import DDPGConfig, TD3Config
 from canter.api.settings import RunSettings
@@ -43,7 +43,7 @@ TABLES = {
     "run": lambda: settings(default=RunSettings),
     "on-policy": lambda: settings(PPO=PPOConfig, A2C=A2CConfig),
     "off-policy": lambda: settings(DQN=DQNConfig, SAC=SACConfig, TD3=TD3Config, DDPG=DDPGConfig),
-    "hindsight": lambda: settings(default=HindsightOptions),
+    "buffer": lambda: settings(default=BufferOptions),
     "policy": lambda: settings(
         **{"PPO, A2C": options.ActorCriticOptions},
         DQN=options.QOptions,

@@ -263,8 +263,8 @@ def test_parameter_noise_holds_for_an_episode_in_each_slot():
 @pytest.mark.parametrize("algorithm", ["DQN", "TD3"])
 def test_sigma_grows_below_the_target_distance_and_shrinks_above(algorithm, sigma, factor):
     env = Sampled(None, spaces.Discrete(50) if algorithm == "DQN" else box(2, low=-1, high=1))
-    model = small(env, algorithm, param_noise=0.05, param_noise_sigma=sigma, gradient_steps=10)
-    found = model.learn(48).get_parameters()["policy"]["param_noise.sigma"]
+    model = small(env, algorithm, param_noise=0.05, param_noise_sigma=sigma, gradient_steps=30)
+    found = model.learn(16).get_parameters()["policy"]["param_noise.sigma"]
     assert found == pytest.approx(sigma * factor**3, rel=1e-5)
 
 

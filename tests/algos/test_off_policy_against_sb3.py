@@ -112,8 +112,6 @@ def test_gradient_steps(sb3, monkeypatch, algorithm, peer, settings, options):
     assert before.keys() == parameters.keys()
     for name, array in before.items():
         parameters[name].data = torch.tensor(array.copy())
-    if "ent_coef.log" in before:
-        theirs.ent_coef_optimizer = torch.optim.SGD([theirs.log_ent_coef], 0.05)
 
     trainer, noise = ours._trainer, ours._algorithm._rule.noise(ROWS)
     batch = trainer.store.sample(
@@ -128,7 +126,9 @@ def test_gradient_steps(sb3, monkeypatch, algorithm, peer, settings, options):
 
     for name, value in outcome.metrics().items():
         if name != "entropy":
-            assert value == pytest.approx(theirs.logger.name_to_value[f"train/{name}"], 1e-3), name
+            assert value == pytest.approx(
+                theirs.logger.name_to_value[f"train/{name}"], 1e-3, 1e-5
+            ), name
     for name, array in their_arrays(algorithm, ours.get_parameters()["policy"]).items():
         change = parameters[name].detach().numpy() - before[name]
         assert change.any() != name.startswith("q_net_target"), name

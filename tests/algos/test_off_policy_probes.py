@@ -45,7 +45,7 @@ def options(**values):
 DISCRETE, CONTINUOUS = (box(1), CHOICE, vector, matches), (box(1), OFFSET, vector, near)
 IMAGE = spaces.Box(0, 255, (8, 8, 1), np.uint8)
 COOL, SLOW = {"ent_coef": "auto_0.05"}, {"learning_rate": "lin_1e-3"}
-NARROW = {"features_extractor_kwargs": {"features_dim": 16}}
+SHARED = {"share_features_extractor": True, "features_extractor_kwargs": {"features_dim": 16}}
 BANDITS = {
     "dqn": ("DQN", DISCRETE, {}),
     "all of dqn's options": (
@@ -77,8 +77,8 @@ BANDITS = {
     "td3": ("TD3", CONTINUOUS, {"action_noise": 0.3}),
     "sac with a shared cnn": (
         "SAC",
-        (IMAGE, OFFSET, picture, lambda context, action: (action.item() > 102) == context),
-        {**options(net_arch=[64], share_features_extractor=True, **NARROW), **COOL, **SLOW},
+        (IMAGE, OFFSET, picture, near),
+        {"ent_coef": 0.1, "learning_rate": "lin_6e-3", **options(net_arch=[64, 64], **SHARED)},
     ),
     "ddpg with parameter noise": ("DDPG", CONTINUOUS, {"param_noise": True}),
 }

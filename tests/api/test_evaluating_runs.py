@@ -41,6 +41,10 @@ def test_the_best_model_is_kept_though_its_score_is_not_positive(scores):
 
 
 class Global(Sampled):
+    def __init__(self):
+        super().__init__()
+        np.random.random()
+
     def step(self, action):
         observation, _, *rest = super().step(action)
         return observation, np.random.random() + random.random(), *rest
@@ -138,3 +142,25 @@ def test_max_seconds_stops_the_run_and_a_resume_finishes_it(monkeypatch):
         patch.setattr(time, "perf_counter", lambda: model.num_timesteps)
         assert model.learn(96, max_seconds=19.5).num_timesteps == 20
     assert same_weights(canter.resume("run"), small().learn(96))
+
+
+def test_a_training_return_never_displaces_an_evaluated_best():
+    env, given = Scripted(1, 2, 0), {"best_model_save_path": "run", "verbose": 0}
+    callback = callbacks.EvalCallback(env, eval_freq=10, n_eval_episodes=1, **given)
+    small(Counter, run_dir="run", checkpoint_freq=8).learn(32, callback)
+    assert canter.load("run/best_model").num_timesteps == 20
+    model = small(Counter, run_dir="other").learn(16, eval_env=env, eval_freq=16)
+    model.learn(16, reset_num_timesteps=False)
+    assert canter.load("other/best_model").num_timesteps == 16
+
+
+def test_a_normalising_wrapper_evaluates_with_the_trainings_statistics():
+    ours, theirs = (gymnasium.wrappers.NormalizeObservation(Counter()) for _ in range(2))
+    small(ours).learn(16, eval_env=theirs, eval_freq=16)
+    np.testing.assert_equal(vars(theirs.obs_rms), vars(ours.obs_rms))
+
+
+def test_an_evaluation_at_the_end_of_an_episodic_rollout_shares_its_row():
+    model = small(Counter, "DQN", run_dir="run", train_freq=(1, "episode"))
+    model.learn(9, log_interval=1, eval_freq=6)
+    assert [row["time/total_timesteps"] for row in logged("run")] == ["3", "6", "9"]

@@ -90,7 +90,7 @@ def test_a_replay_saved_on_its_own_continues_the_run_exactly(name):
     model = small(algorithm="DQN", prioritized=True).learn(64)
     model.save("agent")
     model.save_replay_buffer(name)
-    assert zipfile.is_zipfile("buffer.zip" if name == "buffer" else name)
+    assert zipfile.is_zipfile("buffer.pkl")
     loaded = canter.load("agent", "CartPole-v1")
     loaded.load_replay_buffer(name)
     assert same_weights(*(m.learn(64, reset_num_timesteps=False) for m in (model, loaded)))
@@ -134,7 +134,7 @@ def test_a_model_without_an_environment_passes_its_replay_on():
 
 def test_replay_format_version_1_opens():
     shutil.copy(FIXTURES / "dqn-v1.zip", ".")
-    shutil.copy(FIXTURES / "replay-v1.zip", ".")
+    shutil.copy(FIXTURES / "replay-v1.pkl", ".")
     model = canter.load("dqn-v1", Counter, replay_episodes=False)
     inside = model._trainer.store.contents()["ring"]["columns"]["reward"].copy()
     model.load_replay_buffer("replay-v1")
@@ -215,3 +215,81 @@ def test_sb3s_own_noise_buffer_class_and_frame_stack_are_understood(sb3):
         before[..., 2:], after[..., :2]
     )
     assert (before[..., :2].any(-1) == (before[..., 3] > 0)).all()
+
+
+class Cut(Counter):
+    """Every episode times out, and the one legal action moves with each step."""
+
+    def info(self):
+        return {"action_mask": np.arange(3) == self.t % 3}
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = super().step(action)
+        return observation, reward, False, terminated or truncated, info
+
+
+@pytest.mark.parametrize("mode", [None, *gymnasium.vector.AutoresetMode])
+def test_a_time_out_bootstraps_from_its_own_legal_actions(mode):
+    env = gymnasium.vector.SyncVectorEnv([lambda: Cut(2)], autoreset_mode=mode) if mode else Cut(2)
+    replay = small(env, "DQN", gradient_steps=0).learn(16)._trainer.store
+    (seen,), mask = replay.sample(Update(99)).data.next_observation
+    assert (seen[..., 1] == 2).any() and (mask == (seen[..., 1:] == np.arange(3))).all()
+
+
+@pytest.mark.parametrize("handled", [True, False])
+def test_a_time_out_can_count_as_a_termination(handled):
+    options = {"handle_timeout_termination": handled}
+    model = small(Cut, "DQN", gradient_steps=0, replay_buffer_kwargs=options).learn(16)
+    assert model._trainer.store.sample(Update(99)).data.discount.all() == handled
+
+
+def test_a_model_and_its_replay_can_share_a_name():
+    model = small(Counter, "DQN").learn(16)
+    model.save("agent")
+    model.save_replay_buffer("agent")
+    assert same_weights(canter.load("agent"), model)
+
+
+def test_a_replay_from_the_same_seed_and_step_is_still_another_runs():
+    def filled(action):
+        model = small(algorithm="DQN", prefill=lambda _: action, learning_starts=15)
+        return model.learn(16)
+
+    filled(0).save_replay_buffer("buffer")
+    with pytest.raises(RuntimeError, match="cannot go on"):
+        filled(1).load_replay_buffer("buffer", truncate_last_traj=False)
+
+
+def test_updates_wait_for_a_first_whole_episode():
+    options = {"policy_kwargs": {"lstm_hidden_size": 2}, "sequence_length": "episode", **LSTM}
+    assert not small(Counter(99), "DQN", **options).learn(32)._trainer.progress.updates
+    with pytest.warns(canter.CanterWarning, match="too small for whole episodes"):
+        small(Counter(99), "DQN", buffer_size=20, **options).learn(32)
+
+
+def test_a_named_prefill_refills_a_loaded_models_replay():
+    small(Sampled(), "DQN", learning_starts=20).learn(32).save("agent")
+    calls = []
+    model = canter.load("agent", Sampled(), prefill=lambda _: calls.append(1) or 0)
+    with pytest.warns(canter.CanterWarning, match="without its replay"):
+        model.learn(32, reset_num_timesteps=False)
+    assert len(calls) == 20
+
+
+def test_a_normalising_wrapper_is_warned_of_and_refused_with_hindsight():
+    wrappers = [gymnasium.wrappers.NormalizeReward]
+    with pytest.warns(canter.CanterWarning, match="normalize=True"):
+        small(Counter, "DQN", wrappers=wrappers)
+    with pytest.raises(ValueError, match="HerReplayBuffer and NormalizeReward"):
+        small(BitFlip, "DQN", wrappers=wrappers, **HER)
+
+
+def test_hindsight_takes_discrete_goals_and_saves_infos_with_objects(sb3):
+    from stable_baselines3.common.envs import BitFlippingEnv
+
+    env = BitFlippingEnv(3, discrete_obs_space=True)
+    step = env.step
+    env.step = lambda action: (*step(action)[:4], {"seen": set()})
+    model = small(env, "DQN", replay_buffer_kwargs={"copy_info_dict": True}, **HER).learn(16)
+    with pytest.warns(canter.CanterWarning, match="holds a set"):
+        model.save("agent", replay=True)

@@ -1,5 +1,6 @@
 """Runs that are stopped, killed or short of room. The contract suite resumes every algorithm."""
 
+import itertools
 import os
 import shlex
 import shutil
@@ -14,13 +15,14 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 import canter
 from benchmarks.soak import logged, soak
 from canter.cli.main import main
 from canter.common.callbacks import BaseCallback
 from tests.api.test_saving import Encoder
-from tests.environments import Counter, Sampled
+from tests.environments import Counter, Faulty, Sampled
 from tests.models import same_weights, small, stop_at
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
@@ -173,7 +175,7 @@ def test_a_large_replay_is_streamed_and_checked_against_the_free_space(monkeypat
     model.save_replay_buffer("replay")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < Path("replay.zip").stat().st_size / 4
+    assert peak < Path("replay.pkl").stat().st_size / 4
     before = model._trainer.store.contents()["ring"]["columns"]["observation0"].copy()
     model.load_replay_buffer("replay")
     assert np.array_equal(
@@ -183,7 +185,7 @@ def test_a_large_replay_is_streamed_and_checked_against_the_free_space(monkeypat
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=10**7))
     with pytest.raises(OSError, match=r"it needs \d+.\d MB, and the disk has 10.0 MB free"):
         model.save_replay_buffer("again")
-    assert os.listdir() == ["replay.zip"]
+    assert os.listdir() == ["replay.pkl"]
 
 
 def test_two_models_cannot_share_a_folder():
@@ -212,15 +214,113 @@ def test_an_environment_with_hooks_resumes_under_its_wrappers():
     assert same_weights(resume(make), whole) and logged("half") == logged("whole")
 
 
+class Tallying(gymnasium.Wrapper):
+    """Its hooks keep its own count, and nothing of the environment under it."""
+
+    episodes = 0
+
+    def reset(self, **arguments):
+        self.episodes += 1
+        observation, info = self.env.reset(**arguments)
+        return observation + np.float32(self.episodes), info
+
+    def get_state(self):
+        return self.episodes
+
+    def set_state(self, state):
+        self.episodes = state
+
+
+class Covering(gymnasium.Wrapper):
+    def get_state(self):
+        return {name: getattr(self.env, name) for name in ("episode", "t", "steps", "seeds")}
+
+    def set_state(self, state):
+        vars(self.env).update(state)
+
+
+@pytest.mark.parametrize(
+    ("env", "wrappers"),
+    [
+        ("CartPole-v1", [Tallying]),
+        (Counter, [Covering]),
+        ("CartPole-v1", [NormalizeObservation, NormalizeReward]),
+        (Hooked, [NormalizeObservation, NormalizeReward]),
+    ],
+)
+def test_wrappers_that_remember_resume_exactly(env, wrappers):
+    whole = stopped(env=env, wrappers=wrappers)
+    assert same_weights(resume(env, wrappers=wrappers), whole)
+
+
+def test_vec_normalize_keeps_its_statistics(sb3):
+    def make():
+        return sb3.common.vec_env.VecNormalize(sb3.common.vec_env.DummyVecEnv([Counter]))
+
+    small(make(), run_dir="half").learn(96, stop_at(50))
+    with pytest.warns(canter.CanterWarning, match="will differ"):
+        resume(env := make())
+    assert env.obs_rms.count > 96
+
+
+def test_an_instance_that_was_changed_is_not_remade_in_silence():
+    env = gymnasium.make("CartPole-v1")
+    env.unwrapped.gravity = 3.0
+    small(env, run_dir="half").learn(96, stop_at(5))
+    with pytest.raises(canter.CanterWarning, match="gravity was 3.0 and is 9.8"):
+        resume()
+
+
+def test_a_moved_folder_takes_its_paths_along_and_a_finished_run_learns_on():
+    given = {"eval_freq": 32, "eval_log_path": "old/eval"}
+    small(run_dir="old", tensorboard_log="old/tb").learn(96, stop_at(50), **given)
+    os.rename("old", "half")
+    resume()
+    resume("CartPole-v1").learn(
+        32, reset_num_timesteps=False, **given | {"eval_log_path": "half/eval"}
+    )
+    assert os.listdir() == ["half"]
+    assert np.load("half/eval/evaluations.npz")["timesteps"].tolist() == [32, 64, 96, 128]
+
+
+def test_ctrl_c_that_also_ends_the_environment_still_saves(default_signals):
+    def die(*result):
+        signal.raise_signal(signal.SIGINT)
+        raise EOFError
+
+    with pytest.raises(KeyboardInterrupt):
+        small(Faulty(40, die), run_dir="half").learn(96)
+    assert names() == ["0.zip", "39.zip"]
+    with pytest.warns(canter.CanterWarning, match="not exact"):
+        assert resume(Counter).num_timesteps >= 96
+
+
+class Deck(Counter):
+    """Each one that is made deals another hand, and only that card can be played."""
+
+    hands = itertools.count()
+
+    def __init__(self):
+        super().__init__(100)
+        self.card = next(self.hands) % 3
+
+    def action_masks(self):
+        return np.arange(3) == self.card
+
+    def step(self, action):
+        [self.card].remove(action)
+        return super().step(action)
+
+
 @pytest.mark.parametrize(
     "make",
     [
         Counter,
         lambda: gymnasium.make_vec("CartPole-v1", 2),
-        lambda: gymnasium.wrappers.NormalizeObservation(Hooked()),
-        lambda: gymnasium.wrappers.NormalizeReward(gymnasium.make("CartPole-v1")),
+        lambda: gymnasium.wrappers.TimeAwareObservation(gymnasium.wrappers.TimeLimit(Hooked(), 9)),
+        Deck,
     ],
-    ids=["hidden state", "vector", "wrapper over hooks", "rewards"],
+    ids=["hidden state", "vector", "wrapper over hooks", "refused actions"],
 )
 def test_a_resume_that_cannot_be_exact_says_so(make):
     small(make, run_dir="half").learn(96, stop_at(50))

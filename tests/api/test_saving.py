@@ -55,10 +55,12 @@ def test_a_model_loads_from_the_name_it_was_saved_under(name, tmp_path, monkeypa
 
 def test_any_state_survives_a_file():
     state = {"a": [(1, None), {2: "x", "$array": "y"}], "b": float("inf"), "c": 2**100}
-    archive.write(Path("state.zip"), {**state, "d": np.array(2.5), "e": np.eye(2, 3, 1).T})
+    archive.write(
+        Path("state.zip"), {**state, "f": np.float32(1), "d": np.array(2.5), "e": np.eye(2, 3, 1).T}
+    )
     again = archive.read(Path("state.zip"))
     assert again.pop("d").shape == () and np.array_equal(again.pop("e"), np.eye(3, 2, -1))
-    assert again == state
+    assert type(again.pop("f")) is np.float32 and again == state
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,7 @@ def check_sequence(run, data, row, serial, burn_in, n):
 def test_sequences_with_overlap_burn_in_and_stored_state(
     setup, lengths, stride, overlap, burn_in, n
 ):
-    run = naive(setup, FixedSequences(stride + overlap, overlap, burn_in, True, n))
+    run = naive(setup, FixedSequences(stride + overlap, overlap, burn_in, (1,), n))
     for batch in run.play(lengths):
         ages = {serial: run.steps[serial].episode.index(serial) for serial in run.live()}
         assert dict(firsts(batch)).keys() == {s for s, age in ages.items() if age % stride == 0}
@@ -256,7 +256,7 @@ def test_a_replay_goes_on_from_a_file_as_if_it_had_not_stopped(tmp_path, setup, 
     def make():
         views = {
             "steps": Steps(2),
-            "sequences": FixedSequences(3, 1, 2, True, 1),
+            "sequences": FixedSequences(3, 1, 2, (1,), 1),
             "episodes": Episodes(),
         }
         return naive(setup, views[kind], lambda size: Prioritised(size, 0.6, 1e-6))
@@ -321,7 +321,9 @@ def test_mix_in_has_its_share_of_the_newest():
     run = Naive(Numbers, 2, 1000, Steps(), lambda _: MixIn(0.75))
     run.replay.add(run.collect(400))
     serials = run.sample(16, block=50).data.action[0]
-    assert (serials[:, :4] == [799, 798, 797, 796]).all()
+    assert set((serials == 799).argmax(1)) == set(range(16))  # in no fixed place
+    serials = np.sort(serials)[:, ::-1]
+    assert all({799, 798, 797, 796} <= set(row) for row in serials)
     assert serials[:, 4:].mean() == pytest.approx(400, abs=40)
 
 

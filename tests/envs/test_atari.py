@@ -62,3 +62,15 @@ def test_dqn_trains_on_pong_with_each_frame_stored_once():
     model.save("agent")
     values = canter.load("agent").predict_q_values(observations)
     assert values.shape == (4, 6) and np.array_equal(values, model.predict_q_values(observations))
+
+
+@pytest.mark.parametrize("skip", [2, 4])
+def test_the_wrappers_skip_replaces_the_games_own_while_it_is_in_use(skip):
+    make_envs("ALE/Pong-v5", Recipe())  # which registers the games
+    env = AtariWrapper(game := gymnasium.make("ALE/Pong-v5"), frame_skip=skip)
+    before = env.reset(seed=0)[1]["episode_frame_number"]
+    assert [x.step(0)[4]["episode_frame_number"] - before for x in (env, game)] == [skip, skip + 4]
+    with pytest.raises(ValueError, match="needs an Atari game"):
+        AtariWrapper(gymnasium.make("CartPole-v1"))
+    with pytest.warns(canter.CanterWarning, match="clips rewards"):
+        make_envs(gymnasium.make_vec("ALE/Pong-v5", 1), Recipe())

@@ -78,6 +78,20 @@ def test_every_log_has_each_row_once_after_a_resume():
     assert (np.diff([line["time/time_elapsed"] for line in lines]) > 0).all()
 
 
+def test_a_tracker_and_tensorboard_get_each_row_once_through_stops_and_crashes():
+    seen = []
+    model = small(
+        run_dir="run", loggers=["tensorboard", track := lambda _, step: seen.append(step)]
+    )
+    model.learn(16).learn(80, stop_at(20), reset_num_timesteps=False)
+    for step in 70, 40:
+        with pytest.raises(KeyError):
+            canter.resume("run", callback=crash_at(step), loggers=[track])
+    canter.resume("run", callback=None, loggers=[track])
+    assert seen == [16, 20, 32, 48, 64, 80, 96]
+    assert [step for step, _ in scalars("run/tensorboard/PPO_1", "train/loss")] == [16, *seen[2:]]
+
+
 def test_losses_stand_in_the_row_of_their_own_update():
     small(run_dir="run", learning_rate="lin_1").learn(48, stop_at(40))
     rates = [row["train/learning_rate"] for row in rows_of("run/progress.csv")]

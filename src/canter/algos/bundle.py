@@ -1,5 +1,6 @@
 """A compiled call that takes its small host arrays as one."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,6 +22,18 @@ def narrowed(array: np.ndarray) -> np.ndarray:
     return array.astype(_narrow(array.dtype), copy=False)
 
 
+@functools.cache
+def _for_convolutions() -> dict[str, str] | None:
+    """On a CPU, XLA's older kernels take half the time for a first layer's gradient."""
+    kept = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    options = {"xla_cpu_experimental_ynn_fusion_type": kept}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:  # another version, without that option
+        return None
+    return options
+
+
 class Bundled:
     """`function(hyper, on_device, on_host, *static)`, compiled.
 
@@ -28,8 +41,8 @@ class Bundled:
     a small update. So the numbers and the small arrays travel in one float32 vector.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], convolves: bool = False) -> None:
+        self._function, self._convolves = function, convolves
         self._compiled: dict[tuple, Callable[..., Any]] = {}
 
     def __call__(self, hyper: Hyper, on_device: Any, on_host: Any, *static: Any) -> Any:
@@ -43,11 +56,12 @@ class Bundled:
     def _compile(
         self, names: tuple[str, ...], structure: Any, example: list[np.ndarray], static: tuple
     ) -> Callable[..., Any]:
+        options = _for_convolutions() if self._convolves else None
         kinds = [(array.shape, array.size, _narrow(array.dtype)) for array in example]
         small = [index for index, array in enumerate(example) if array.size <= _SMALL]
         large = [index for index, array in enumerate(example) if array.size > _SMALL]
 
-        @jax.jit
+        @functools.partial(jax.jit, compiler_options=options)
         def unbundled(vector: Any, on_device: Any, *apart: Any) -> Any:
             arrays, at = dict(zip(large, apart)), len(names)
             for index in small:

@@ -99,7 +99,8 @@ class DQNConfig(replay_config.ReplayConfig):
         if isinstance(self.sequence_length, str):
             return Episodes(self.n_steps)
         window = self.sequence_length, self.sequence_overlap, self.burn_in
-        return FixedSequences(*window, self.stored_state, self.n_steps)
+        state = 2, self.policy_kwargs.n_lstm_layers, self.policy_kwargs.lstm_hidden_size
+        return FixedSequences(*window, state if self.stored_state else (), self.n_steps)
 
 
 def td_losses(
@@ -123,7 +124,7 @@ def td_losses(
 
 
 class QLearning:
-    needs_key = False
+    needs_key, plain = False, ()
 
     def __init__(self, config: DQNConfig, policy: QPolicy) -> None:
         self.policy, self._burn_in = policy, config.burn_in

@@ -92,6 +92,10 @@ class Rule(Protocol):
     packings: dict[str, Packing]  # the acting network first; "x_target" starts as a copy of "x"
     needs_key: bool
 
+    @property
+    def plain(self) -> tuple[str, ...]:
+        """The packings that are no networks, and take plain Adam whatever the user chose."""
+
     def noise(self, rows: int) -> tuple[tuple[int, ...], ...]:
         """The shapes of the normal numbers that a step needs."""
 
@@ -118,7 +122,9 @@ class OffPolicy:
         packings = dict(rule.packings)
         options = config.policy_kwargs
         self._optimisers = {
-            name: Optimiser(options.optimizer_class or "adam", options.optimizer_kwargs, packing)
+            name: Optimiser("adam", {}, packing)
+            if name in rule.plain
+            else Optimiser(options.optimizer_class or "adam", options.optimizer_kwargs, packing)
             for name, packing in packings.items()
             if not name.endswith("_target")
         }
@@ -127,7 +133,7 @@ class OffPolicy:
             packings["param_noise"] = Packing({"sigma": sigma})
         self._names = list(packings)
         self.packings = [(f"{name}.", packing) for name, packing in packings.items()]
-        self._run = Bundled(self._minibatches)
+        self._run = Bundled(self._minibatches, policy.heavy)
         self._adapt = Bundled(self._adapt_sigma)
         self._follow = jax.jit(lambda target, weights, tau: (1 - tau) * target + tau * weights)
         self._terms: list[str] = []  # their names, known once the step has been traced
@@ -151,13 +157,15 @@ class OffPolicy:
             return self._next_update(progress)
         if progress.spent:
             return Done()
-        episodes, filling = config.episodes, progress.stored < config.learning_starts
+        episodes, lacking = config.episodes, config.learning_starts - progress.stored
         return Collect(
             _EPISODE_CHUNK if episodes else config.train_freq,
             config.hold_noise,
             episodes,
             config.epsilon(progress),
-            config.learning_starts if filling and config.scripted_start else 0,
+            # A loaded model refills with its own policy, unless the user has named a prefill.
+            config.learning_starts if lacking > 0 and config.scripted_start else 0,
+            0 if config.prefill is None else lacking,
             config.replay_buffer_kwargs.copy_info_dict,
         )
 
@@ -172,7 +180,7 @@ class OffPolicy:
         if config.gradient_steps < 0:
             usual = _BLOCK if config.episodes else 1 << (total - 1).bit_length()
         most = 1 if self.policy.heavy else _PRIORITISED_BLOCK if config.prioritized else _BLOCK
-        block = min(usual, most)
+        block = min(usual, most, _ADAPT_EVERY if config.param_noise else most)
         beta = (
             value_at("priority_beta", config.priority_beta, progress, 1)
             if config.prioritized

@@ -59,7 +59,7 @@ def action_noise() -> Any:
 
 def _buffer_class(name: str, value: Any) -> str | None:
     given = getattr(value, "__name__", value)
-    if given in (None, "ReplayBuffer", "DictReplayBuffer", "NStepReplayBuffer"):
+    if given in (None, "ReplayBuffer", "DictReplayBuffer"):
         return None
     if given != HINDSIGHT:
         raise SettingError(
@@ -87,7 +87,10 @@ def _prefill(name: str, value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class HindsightOptions(Settings):
+class BufferOptions(Settings):
+    handle_timeout_termination: bool = setting(
+        True, flag, "Bootstrap at a time-out. False treats it as a termination."
+    )
     n_sampled_goal: int = setting(4, whole(0), "Rows with a hindsight goal for each row without.")
     goal_selection_strategy: str = setting("future", _strategy, "'future', 'final' or 'episode'.")
     copy_info_dict: bool = setting(False, flag, "Give `compute_reward` each step's `info`.")
@@ -129,8 +132,8 @@ class ReplayConfig(fields.Config):
     replay_buffer_class: str | None = setting(
         None, _buffer_class, "`HerReplayBuffer` for hindsight goals.", fixed=True
     )
-    replay_buffer_kwargs: HindsightOptions = setting(
-        None, nested(HindsightOptions), "Its options.", fixed=True
+    replay_buffer_kwargs: BufferOptions = setting(
+        None, nested(BufferOptions), "Its options.", fixed=True
     )
     optimize_memory_usage: bool = setting(
         False,
@@ -158,7 +161,8 @@ class ReplayConfig(fields.Config):
             self.refuse(["param_noise_sigma"], "param_noise")
         hindsight = self.replay_buffer_class == HINDSIGHT
         if not hindsight:
-            self.replay_buffer_kwargs.refuse(HindsightOptions.fields(), HINDSIGHT)
+            own = "n_sampled_goal", "goal_selection_strategy", "copy_info_dict"
+            self.replay_buffer_kwargs.refuse(own, HINDSIGHT)
         if self.prefill is not None and not self.learning_starts:
             raise SettingError("prefill acts for the first learning_starts steps, and that is 0.")
         chosen = {
@@ -241,7 +245,9 @@ class ReplayConfig(fields.Config):
                 return Prioritised(size, self.priority_alpha, self.priority_eps)
             return Uniform() if self.mix_in is None else MixIn(self.mix_in)
 
-        return Replay(shape, self.buffer_size, self.view(shape), selector, seed)
+        replay = Replay(shape, self.buffer_size, self.view(shape), selector, seed)
+        replay.bootstraps_time_outs = self.replay_buffer_kwargs.handle_timeout_termination
+        return replay
 
 
 _CLASHES = {

@@ -111,6 +111,8 @@ class SACConfig(replay_config.ReplayConfig):
 
 
 class SoftActorCritic:
+    plain = ("ent_coef",)
+
     def __init__(self, config: SACConfig, policy: ActorPolicy) -> None:
         self.policy, self.needs_key = policy, config.policy_kwargs.dropout_rate > 0
         self._config, self._quantiles = config, config.policy_kwargs.n_quantiles

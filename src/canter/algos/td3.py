@@ -48,6 +48,8 @@ class TD3Config(DDPGConfig):
 
 
 class DeterministicPolicyGradient:
+    plain = ()
+
     def __init__(self, config: DDPGConfig, policy: ActorPolicy) -> None:
         self.policy, self.needs_key = policy, config.policy_kwargs.dropout_rate > 0
         actor, critic = policy.packing, policy.critics

@@ -47,17 +47,27 @@ class Checkpoints:
                 return float(best["score"])
         return -math.inf
 
+    def _best_is_a_guess(self) -> bool:
+        """A training return never displaces a model that an evaluation chose."""
+        try:
+            return archive.read(self._folder.best).get("best", {}).get("evaluated") is False
+        except CanterError:
+            return True
+
     def offer_best(self, score: float | None, evaluated: bool = True) -> None:
-        if score is not None and score > self._best:
+        if score is not None and score > self._best and (evaluated or self._best_is_a_guess()):
             about = {"best": {"score": score, "evaluated": evaluated}}
             with _going_on(), self._session.phases.timing("saving"):
                 archive.write(self._folder.best, model_state(self._model) | about)
                 self._best = score
                 self._announce(self._folder.best, "best")
 
-    def periodic(self, *, by_training: bool) -> None:
-        if by_training:
+    def _offer_by_training(self) -> None:
+        if self._session.options.eval_freq is None:
             self.offer_best(self._model._episodes.mean_return(), evaluated=False)
+
+    def periodic(self) -> None:
+        self._offer_by_training()
         with _going_on():
             self._announce(self._write(), "checkpoint")
 
@@ -68,13 +78,12 @@ class Checkpoints:
             print(f"Stopped at step {steps:,}, and saved in {path}.", file=sys.stderr)
             print(f"To go on: {self._resume_command()}", file=sys.stderr, flush=True)
 
-    def end(self, finished: bool, *, by_training: bool) -> None:
+    def end(self, finished: bool) -> None:
         """The model comes first: of all these files it matters most, should the disk fill."""
         with self._session.phases.timing("saving"):
             archive.write(self._folder.model, model_state(self._model))
             self._announce(self._folder.model, "final")
-        if by_training:
-            self.offer_best(self._model._episodes.mean_return(), evaluated=False)
+        self._offer_by_training()
         if finished:
             with _going_on():
                 self._write(finished=True)

@@ -35,9 +35,7 @@ class Play(NamedTuple):
 
 def open_for(model: "Model", env: Any, *, beside_training: bool = False) -> Envs:
     if env is None:
-        raise SettingError(
-            "evaluate_policy needs an environment: an id, a function or an instance."
-        )
+        raise SettingError("Evaluation needs an environment: an id, a function or an instance.")
     spaces, recipe = (model._observations, model._actions), model._run.recipe()
     kwargs = kept_kwargs(recipe.env_kwargs, model._env_id, env)
     recipe = dataclasses.replace(recipe, n_envs=None, env_kwargs=kwargs)

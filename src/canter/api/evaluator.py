@@ -1,7 +1,6 @@
 """Evaluation in the course of a run, which leaves the training as it would have been."""
 
 import contextlib
-import copy
 import math
 import random
 from collections.abc import Iterator
@@ -16,8 +15,8 @@ from canter.core import seeds
 from canter.core.errors import SettingError
 from canter.core.files import replacing
 from canter.core.records import State
-from canter.envs.interface import layers
 from canter.envs.make import is_instance
+from canter.envs.statistics import frozen_like
 
 if TYPE_CHECKING:
     from canter.api.model import Model
@@ -30,7 +29,11 @@ class Evaluator:
         self, model: "Model", env: Any, how: Play, log_folder: Any, best_folder: Any
     ) -> None:
         self._model, self.how = model, how
-        self._envs = open_for(model, env, beside_training=True)
+        for path in filter(None, (log_folder, best_folder)):
+            if Path(path).is_file():
+                raise SettingError(f"{path} is a file. Choose a folder for the evaluations.")
+        with _generators_kept():
+            self._envs = open_for(model, env, beside_training=True)
         if how.warn:
             check_rewards(self._envs)
         self._log = log_folder and Path(log_folder, "evaluations.npz").absolute()
@@ -55,7 +58,14 @@ class Evaluator:
         earlier, model._evaluator = model._evaluator, evaluator
         if earlier and earlier._log == evaluator._log:  # a later `learn` adds to the same record
             evaluator.set_state(earlier.get_state())
+        elif folder and evaluator._log and folder.path in evaluator._log.parents:
+            evaluator._read_log()  # the run has been resumed since
         return evaluator
+
+    def _read_log(self) -> None:
+        with contextlib.suppress(OSError, ValueError, KeyError), np.load(self._log) as saved:
+            self.best = float(np.nanmean(saved["results"], 1).max())
+            self.history |= {name: saved[name].tolist() for name in _COLUMNS if name in saved}
 
     def evaluate(self) -> float:
         """Play the episodes, record their scores for the log's next row, and return the mean."""
@@ -95,23 +105,20 @@ class Evaluator:
     def _apart(self, seed: int) -> Iterator[None]:
         """Freeze the statistics, and put back every generator that training might draw from."""
         model = self._model
-        with contextlib.ExitStack() as stack:
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())
-            stack.callback(model._predictor.set_state, model._predictor.get_state())
-            model._predictor.set_state(
-                {"generator": seeds.generator(seed, seeds.Stream.PREDICTION).bit_generator.state}
-            )
-            for ours in _vec_normalizers(self._envs.env):
-                stack.callback(setattr, ours, "training", ours.training)
-                ours.training = False
-                for theirs in _vec_normalizers(model._envs and model._envs.env):
-                    for name in {"obs_rms", "ret_rms"} & vars(theirs).keys():
-                        setattr(ours, name, copy.deepcopy(getattr(theirs, name)))
-            yield
+        before, generator = (
+            model._predictor.get_state(),
+            seeds.generator(seed, seeds.Stream.PREDICTION),
+        )
+        model._predictor.set_state({"generator": generator.bit_generator.state})
+        try:
+            with _generators_kept(), frozen_like(self._envs.env, model._envs and model._envs.env):
+                yield
+        finally:
+            model._predictor.set_state(before)
 
     def close(self) -> None:
-        self._envs.close()
+        with _generators_kept():
+            self._envs.close()
 
     def get_state(self) -> State:
         return {"best": self.best, "last": self.last, "history": self.history}
@@ -120,8 +127,14 @@ class Evaluator:
         self.best, self.last, self.history = state["best"], state["last"], state["history"]
 
 
-def _vec_normalizers(env: Any) -> list[Any]:
-    return [layer for layer in layers(env) if type(layer).__name__ == "VecNormalize"]
+@contextlib.contextmanager
+def _generators_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _padded(rows: list[Any]) -> np.ndarray:

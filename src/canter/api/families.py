@@ -7,12 +7,20 @@ from typing import Any
 from canter.api.model import Model
 from canter.api.prefill import prefill_script
 from canter.api.saving import SavedModel, replay_state
-from canter.core.errors import EnvError, MissingFileError, SpaceError, UsageError
+from canter.core.errors import (
+    EnvError,
+    MissingFileError,
+    SettingError,
+    SpaceError,
+    UsageError,
+    warn,
+)
 from canter.core.spaces import Layout, space_from_state
 from canter.data.hindsight import Hindsight
+from canter.envs.interface import class_names
 from canter.envs.slots import Envs
 from canter.run import archive
-from canter.run.folder import check_path, model_path
+from canter.run.folder import check_path
 from canter.run.memory import check_replay_fits
 
 
@@ -47,6 +55,8 @@ class OffPolicyModel(Model):
     def _use(self, source: Any, envs: Envs) -> None:
         super()._use(source, envs)
         replay: Any = self._trainer.store
+        envs.final_masks = True
+        _check_wrappers(envs, hindsight=isinstance(replay.view, Hindsight))
         check_replay_fits(replay.bytes_needed(), self.buffer_size)
         if isinstance(replay.view, Hindsight):
             replay.view.compute_reward = envs.find_method("compute_reward")
@@ -71,7 +81,7 @@ class OffPolicyModel(Model):
         return self._predictor.q_values(query, actions)
 
     def save_replay_buffer(self, path: Any) -> None:
-        """Write the replay to `path`.zip; a name that ends in .pkl is kept, and holds no pickle."""
+        """Write the replay to `path`.pkl. That is SB3's name; the file holds no pickle."""
         with self._timing("saving"):
             archive.write(_replay_path(path), replay_state(self), "replay")
 
@@ -105,6 +115,25 @@ class OffPolicyModel(Model):
             self._trainer.leave_episodes()
 
 
+def _check_wrappers(envs: Envs, *, hindsight: bool) -> None:
+    fixes = {
+        "NormalizeObservation": "Use normalize=True in its place",
+        "NormalizeReward": "Use normalize=True in its place",
+        "VecNormalize": "Use normalize=True in its place",
+        **({"VecFrameStack": "Remove it"} if hindsight else {}),
+    }
+    for name in sorted(fixes.keys() & class_names(envs.env)):
+        if hindsight:
+            raise SettingError(
+                f"HerReplayBuffer and {name} do not combine: compute_reward needs the "
+                f"environment's own goals and rewards. {fixes[name]}."
+            )
+        warn(
+            f"The replay keeps what {name} returns, which goes stale as its statistics move. "
+            f"{fixes[name]}: that keeps raw values."
+        )
+
+
 def _replay_path(path: Any) -> Path:
     text = check_path("path", path)
-    return Path(text) if text.endswith((".pkl", ".replay")) else model_path(text)
+    return Path(text) if text.endswith((".pkl", ".replay")) else Path(f"{text}.pkl")

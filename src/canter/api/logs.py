@@ -34,7 +34,7 @@ class Logs(Writer):
         self._writers: list[Writer] = []
         self._files: dict[str, CsvWriter | JsonLinesWriter] = {}
         self._tensorboard: Path | None = None
-        self._last_step = saved["last_step"] if saved else -1
+        self._last_step = saved["last_step"] if saved else -1 if fresh else model.num_timesteps
         if saved:
             model._tracker_id = saved["tracker_id"]
         elif fresh or model._tracker_id is None:
@@ -48,10 +48,11 @@ class Logs(Writer):
             return writer
 
         add(_Verbose(model))
-        rows, loggers, ahead = saved["rows"] if saved else {}, model._run.loggers, 0
+        rows, loggers, ahead = saved["rows"] if saved else {}, model._run.loggers, -1
         if folder:
             self._files["csv"] = csv = add(CsvWriter(folder.progress, rows.get("csv")))
-            ahead = csv.dropped
+            if saved and not all(isinstance(logger, str) for logger in loggers):
+                ahead = folder.note_tracked(str(model._tracker_id), csv.dropped_to)
             if "jsonl" in loggers:
                 self._files["jsonl"] = add(JsonLinesWriter(folder.json_lines, rows.get("jsonl")))
         if root := self._tensorboard_root():

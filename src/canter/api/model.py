@@ -30,7 +30,7 @@ from canter.core.spaces import Layout
 from canter.data.normaliser import Normaliser
 from canter.data.ring import Shape
 from canter.envs.frame_stack import find_stacking
-from canter.envs.interface import class_names
+from canter.envs.interface import class_names, constants
 from canter.envs.make import describing_id, make_envs
 from canter.envs.slots import Envs
 from canter.envs.tally import Tally
@@ -105,6 +105,7 @@ class Model:
     def _use(self, source: Any, envs: Envs) -> None:
         self._source, self._envs = source, envs
         self._env_id = describing_id(source)
+        self._constants = constants(envs.env)  # as it was handed over
         self._run = dataclasses.replace(self._run, n_envs=envs.count)
 
     @classmethod

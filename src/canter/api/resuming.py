@@ -10,6 +10,7 @@ from canter.api.saving import SavedModel, newest_checkpoint
 from canter.core.errors import MissingFileError, SettingError, SettingTypeError, warn
 from canter.core.settings import refuse_unknown
 from canter.core.shell import command_line
+from canter.report.trackers import check_loggers
 from canter.run.folder import RunFolder, check_path
 
 _SETTLED = ("total_timesteps", "reset_num_timesteps", "tb_log_name", "run_dir", "seed", "n_envs")
@@ -42,6 +43,9 @@ def finish(run_dir: Any, env: Any, objects: dict[str, Any]) -> tuple[Model, bool
         with saved.reading():
             run = saved.state["run"]
             values, done = stored_settings.restore(run["values"]), bool(run["finished"])
+            values |= {
+                x: str(folder.path / values[x]) for x in run_record.PATHS if _is_path(values, x)
+            }
             values["max_seconds"] = run["session"]["seconds_left"]
         if saved.algorithm in ALGORITHMS:
             lacking = [x.setting for x in stored_settings.absent(saved.values)]
@@ -50,14 +54,21 @@ def finish(run_dir: Any, env: Any, objects: dict[str, Any]) -> tuple[Model, bool
         given = objects if done else _with_objects(saved, values, objects)
         options = {name: x for name, x in given.items() if name in LearnOptions.fields()}
         settings = {name: x for name, x in given.items() if name not in options}
+        remade = env is None and not done
+        model = Model._open_saved(
+            saved, _saved_env(saved, run_dir) if remade else env, settings, folder
+        )
+        folder.adopt(saved.path)
+        if remade:
+            _say_what_was_changed(model, run["constants"])
         if not done:
-            env = _saved_env(saved, run_dir) if env is None else env
-        model = Model._open_saved(saved, env, settings, folder)
-        if not done:
-            folder.adopt(saved.path)
-            _say_what_differs(model, run["machine"])
+            _say_what_differs(model, run["machine"], saved.state["trainer"]["collector"])
             model._learn(LearnOptions(**options), run["session"])
     return model, not done
+
+
+def _is_path(values: dict[str, Any], name: str) -> bool:
+    return isinstance(values.get(name), str)
 
 
 def _with_objects(saved: SavedModel, values: dict[str, Any], objects: dict[str, Any]) -> Any:
@@ -85,6 +96,10 @@ def _with_objects(saved: SavedModel, values: dict[str, Any], objects: dict[str, 
                 lacking()
     if not objects.get("eval_freq", True):
         values |= {"eval_env": None, "n_eval_episodes": 5, "eval_log_path": None}
+    trackers = check_loggers("loggers", objects.get("loggers"))
+    if trackers and not any(isinstance(x, str | dict) for x in trackers):  # only what it lacked
+        named = [x for x in values["loggers"] if isinstance(x, str | dict)]
+        objects = objects | {"loggers": named + trackers}
     return values | objects
 
 
@@ -103,9 +118,20 @@ def _saved_env(saved: SavedModel, run_dir: Any) -> str:
     return saved.env_id
 
 
-def _say_what_differs(model: Model, then: dict[str, Any]) -> None:
+def _say_what_was_changed(model: Model, then: dict[str, float]) -> None:
+    now = model._constants
+    if changes := [f"{k} was {then[k]} and is {x}" for k, x in now.items() if then.get(k, x) != x]:
+        warn(
+            f"{model._env_id} was made again from its id, and its {'; '.join(changes)}. If you had "
+            "changed it, pass it again: canter.resume(run_dir, env=...)."
+        )
+
+
+def _say_what_differs(model: Model, then: dict[str, Any], episodes: Any) -> None:
     now = run_record.machine(model)
     if changes := [f"{k} was {then[k]} and is {x}" for k, x in now.items() if then.get(k, x) != x]:
         warn(f"This resume may not be exact to the last bit: {'; '.join(changes)}.")
     if not model.replay_episodes:
         warn("With replay_episodes=False new episodes start, so this resume is not exact.")
+    elif episodes is None:
+        warn("The running episodes ended with their processes, so this resume is not exact.")

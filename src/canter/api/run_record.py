@@ -5,6 +5,7 @@ import functools
 import os
 import platform
 from importlib import metadata
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import canter
@@ -18,21 +19,28 @@ from canter.envs.make import describing_id
 if TYPE_CHECKING:
     from canter.api.model import Model
 
-_PATHS = ("tensorboard_log", "prefill", "eval_log_path")
+PATHS = ("tensorboard_log", "prefill", "eval_log_path")
 
 
 def describe(model: "Model", options: LearnOptions) -> State:
     values = _values(model, options)
-    for name in _PATHS:  # the run may be resumed from another folder
+    assert model._folder is not None
+    for name in PATHS:  # the run may be resumed from another folder, or be moved
         if isinstance(values.get(name), str | os.PathLike):
-            values[name] = os.path.abspath(os.path.expanduser(values[name]))
-    return {"values": stored_settings.store(values, tables=False), "machine": machine(model)}
+            path, run = Path(values[name]).expanduser().absolute(), model._folder.path
+            values[name] = path.relative_to(run) if path.is_relative_to(run) else path
+    return {
+        "values": stored_settings.store(values, tables=False),
+        "machine": machine(model),
+        "constants": model._constants,
+    }
 
 
 def _values(model: "Model", options: LearnOptions) -> dict[str, Any]:
     settings, env = model._settings(), options.eval_env
     local = {name: settings[name] for name in LOCAL if name in settings and name != "run_dir"}
-    if env is not None and (named := describing_id(env)):
+    made_alike = isinstance(env, str) or not (settings["env_kwargs"] or settings["wrappers"])
+    if env is not None and made_alike and (named := describing_id(env)):
         env = named
     if (isinstance(env, str | None) and env == model._env_id) or env is model._source:
         env = None  # a copy of the training environment

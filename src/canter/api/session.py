@@ -60,8 +60,14 @@ class Session:
                     finished = self._listen()
                 self._end(finished)
             except (Exception, KeyboardInterrupt) as error:
+                signal = self._signal
+                if self._checkpoints and signal.caught and not signal.insisted:
+                    # The signal also reached the environments' own processes, and ended them.
+                    self._trainer.leave_episodes()
+                    self._checkpoints.stopped(announce=True)
+                    return
                 if self._checkpoints:
-                    self._checkpoints.after_failure(error, save=not self._signal.insisted)
+                    self._checkpoints.after_failure(error, save=not signal.insisted)
                 raise
 
     def _begin(self) -> None:
@@ -140,7 +146,7 @@ class Session:
                     answer = callback.on_step()
                     ended = time.perf_counter() - seconds["evaluating"] - seconds["saving"]
                     seconds["callbacks"] += ended - started
-                if not collector.full:  # or else after the update, which follows at once
+                if not collector.complete:  # or else after the update, which follows at once
                     self._periodic(updated=False)
                 if not goes_on(answer):
                     return False
@@ -191,7 +197,7 @@ class Session:
             else:
                 due = self.phases.elapsed - self._saved_at > CHECKPOINT_SECONDS
             if due and not self._progress.spent:
-                self._checkpoints.periodic(by_training=self._evaluator is None)
+                self._checkpoints.periodic()
                 self._saved_at = self.phases.elapsed
         if (every or self._checkpoints) and not self._callback:
             self._set_alarm()
@@ -228,7 +234,7 @@ class Session:
         if self._callback:
             self._callback.on_training_end()
         if checkpoints:
-            checkpoints.end(finished, by_training=self._evaluator is None)
+            checkpoints.end(finished)
         if model._run.verbose or self.options.progress_bar:
             print(self.phases.summary(), file=sys.stdout if model._run.verbose else sys.stderr)
 

@@ -36,7 +36,7 @@ class StepLocals(dict[str, Any]):
     def _info(self, chunk: Chunk, t: int, slot: int) -> dict[str, Any]:
         info = self._envs.info(slot)
         if chunk.terminated[t, slot] or chunk.truncated[t, slot]:
-            final = [column[t] for column in chunk.final]
+            final = [column[t] for column in chunk.final[: len(chunk.observation.leaves)]]
             info["terminal_observation"] = self._envs.observations.member(final, slot)
             info["TimeLimit.truncated"] = not chunk.terminated[t, slot]
             episode = next((e for e in self.finished if e.slot == slot), None)

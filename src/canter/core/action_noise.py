@@ -58,7 +58,7 @@ def check_action_noise(name: str, value: Any) -> NormalActionNoise | None:
     """One of ours, SB3's of the same name, or a number: a normal noise's deviation."""
     if value is None or type(value) in NOISES.values():
         return value
-    if isinstance(value, int | float):
+    if isinstance(value, int | float | np.number):
         return NormalActionNoise(0.0, value)
     if type(value).__module__.startswith("stable_baselines3") and type(value).__name__ in NOISES:
         more = (value._theta, value._dt, value.initial_noise) if hasattr(value, "_theta") else ()

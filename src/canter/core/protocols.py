@@ -44,6 +44,9 @@ class Store(Stateful, Protocol):
 
     def add(self, chunk: Chunk) -> None: ...
 
+    def ready(self) -> bool:
+        """Whether it has anything to sample."""
+
     def sample(self, request: Update) -> Any: ...
 
     def feedback(self, batch: Any, errors: Any) -> None: ...

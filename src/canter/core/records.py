@@ -1,17 +1,32 @@
 """The data that moves between layers. T counts steps and B counts slots."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from canter.core.errors import warn
+
 Arrays = tuple[Any, ...]
 """NumPy arrays on the host; JAX arrays inside compiled code."""
 
 State = dict[str, Any]
 """All that a part needs to go on: nested dicts and lists of arrays and JSON values."""
+
+
+def savable(info: Any) -> Any:
+    """A copy of an environment's `info`, with None for whatever no file can hold."""
+    if isinstance(info, dict):
+        return {savable(key): savable(value) for key, value in info.items()}
+    if isinstance(info, list | tuple):
+        return (list if isinstance(info, list) else tuple)(map(savable, info))
+    if isinstance(info, np.ndarray | np.generic) and info.dtype.kind in "biuf":
+        return info.copy()
+    if info is None or isinstance(info, int | float | str):
+        return info
+    warn(f"An info holds a {type(info).__name__}, which a saved replay has as None.")
+    return None
 
 
 class Observation(NamedTuple):
@@ -47,7 +62,8 @@ class Chunk(NamedTuple):
     terminated: Any
     truncated: Any
     valid: Any  # false on the filler step of next-step autoreset, which is no experience
-    final: Arrays  # the true last observation; meaningful only where an episode ended
+    # The true last observation, where an episode ended; then its mask, if the store wants that.
+    final: Arrays
     extras: Arrays = ()  # whatever else the policy returned
     state: Arrays = ()  # [B, ...]: the policy's state before the first step
     params: Any = None  # the Params that acted
@@ -86,7 +102,7 @@ class Chunk(NamedTuple):
 
     def to_state(self) -> State:
         arrays = {name: _tuples(value) for name, value in zip(self._fields[:-1], self)}
-        return {**arrays, "infos": copy.deepcopy(self.infos)}
+        return {**arrays, "infos": savable(self.infos)}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
@@ -181,6 +197,7 @@ class Collect(NamedTuple):
     episodes: int = 0  # if set, the rollout is this many episodes, in chunks of up to `steps`
     epsilon: float = 0.0
     scripted_until: int = 0  # before this step a script acts in the policy's place
+    scripted_steps: int = 0  # and for so many from the chunk's start
     keep_infos: bool = False
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from canter.core.errors import NonFiniteError, SpaceError, brief
-from canter.core.records import Chunk, State
+from canter.core.records import Chunk, State, savable
 from canter.core.spaces import Layout
 from canter.data.ring import Ring
 from canter.data.views import Steps
@@ -81,6 +81,8 @@ class Hindsight(Steps):
 
     def _rewards(self, achieved: np.ndarray, goals: np.ndarray, infos: list[Any]) -> np.ndarray:
         assert self.compute_reward is not None
+        if goals.ndim == 1:  # Discrete goals get an axis to reduce over, as in SB3
+            achieved, goals = achieved[:, None], goals[:, None]
         rewards = np.asarray(self.compute_reward(achieved, goals, infos))
         if rewards.shape not in ((len(goals),), (len(goals), 1)):
             raise SpaceError(
@@ -94,7 +96,7 @@ class Hindsight(Steps):
         return rewards
 
     def get_state(self) -> State:
-        return {"infos": self._infos}
+        return {"infos": savable(self._infos)}
 
     def set_state(self, state: State) -> None:
         self._infos = state["infos"]

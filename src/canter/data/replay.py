@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from canter.core import seeds
-from canter.core.errors import ReplayMismatchError
+from canter.core.errors import ReplayMismatchError, warn
 from canter.core.records import Chunk, Replayed, State, Update
 from canter.data.ring import Ring, Shape
 from canter.data.selectors import Uniform
@@ -24,6 +24,7 @@ class Replay:
         self._low = self._high = 0  # the live items
         self._checked = True  # that the view finds none of them spoilt
         self.added = 0  # real steps, ever
+        self.bootstraps_time_outs = True
 
     @functools.cached_property
     def selector(self) -> Uniform:
@@ -31,7 +32,8 @@ class Replay:
 
     def bytes_needed(self) -> int:
         """When full. Nothing large is allocated before the first step."""
-        return self.ring.bytes_needed() + 16 * self._size  # an id and a priority for each item
+        each = 16 + self.view.bytes_per_step  # with an id and a priority
+        return self.ring.bytes_needed() + each * self._size
 
     def __len__(self) -> int:
         """The number of items that can be sampled."""
@@ -39,6 +41,11 @@ class Replay:
             self._drop(self.view.spoilt(self.ring, self._live_ids))
             self._checked = True
         return self._high - self._low
+
+    def ready(self) -> bool:
+        if not len(self) and self.ring.oldest:
+            warn(f"The replay is full, and too small for {self.view.name}. Raise buffer_size.")
+        return self._high > self._low
 
     def _live_ids(self) -> np.ndarray:
         return self._ids.take(np.arange(self._low, self._high) % self._size)
@@ -52,6 +59,8 @@ class Replay:
                     chunk.part(at, at + most), None if errors is None else errors[at : at + most]
                 )
             return
+        if not self.bootstraps_time_outs:
+            chunk = chunk._replace(terminated=chunk.terminated | chunk.truncated)
         first_id = ring.head * ring.slots
         written = ring.add(chunk)
         self.added += len(written)

@@ -143,10 +143,8 @@ class Ring:
                 self._open[slot] = step
                 self.start[grid[t:, slot] % self.size] = step
             if ended[t, slot]:
-                final = self._newest_frames(tuple(leaf[t, slot] for leaf in chunk.final))
-                if self._mask_size:  # an episode's last mask is not kept: all is legal there
-                    final = (*final, np.ones(self._mask_size, bool))
-                self._close(step, final)
+                final, count = tuple(x[t, slot] for x in chunk.final), len(self._leaves)
+                self._close(step, self._newest_frames(final[:count]) + final[count:])
         return ids[usable.ravel()]
 
     def _close(self, last: int, final: Arrays) -> None:

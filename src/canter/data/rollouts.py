@@ -18,6 +18,9 @@ class RolloutStore:
     def add(self, chunk: Chunk) -> None:
         self._chunk = chunk
 
+    def ready(self) -> bool:
+        return self._chunk is not None
+
     def feedback(self, batch: Rollout, errors: np.ndarray) -> None:
         raise TypeError("a rollout has no priorities")
 

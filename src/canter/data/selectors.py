@@ -63,7 +63,7 @@ class MixIn(Uniform):
         numbers, _ = super().choose(generator, low, high, shape, beta)
         fresh = shape[1] - round(self._replayed * shape[1])
         numbers[:, :fresh] = high - 1 - np.arange(fresh) % (high - low)
-        return numbers, None
+        return generator.permuted(numbers, axis=1), None  # hindsight relabels by position
 
 
 class SumTree:

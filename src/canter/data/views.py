@@ -3,6 +3,7 @@
 No window crosses an episode's end or the ring's write head.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ class Steps:
     """An item is a step, read with the `n` rewards from it on. The others share its interface."""
 
     history = 0  # rows before an item that it reads
+    bytes_per_step = 0  # that it keeps beside the ring
 
     def __init__(self, n: int = 1) -> None:
         self._n = n
@@ -98,13 +100,17 @@ class FixedSequences(Steps):
     every step is learnt from.
     """
 
-    def __init__(self, length: int, overlap: int, burn_in: int, stored_state: bool, n: int) -> None:
+    def __init__(
+        self, length: int, overlap: int, burn_in: int, state_shape: tuple[int, ...], n: int
+    ) -> None:
+        """`state_shape` is that of a stored state; empty to start every item from zero."""
         super().__init__(n)
         self._length, self._stride, self.history = length, length - overlap, burn_in
-        self._stored = stored_state
+        self._stored = bool(state_shape)
+        self.bytes_per_step = 4 * math.prod(state_shape) * self._stored // self._stride
         self._states = Pool()
         self._numbers: dict[int, int] = {}  # id: its state's number in the pool, oldest first
-        state = "stored" if stored_state else "zero"
+        state = f"stored {state_shape}" if state_shape else "zero"
         self.name = f"sequences of {length}, overlap {overlap}, burn-in {burn_in}, {state} state"
 
     def admit(self, ring: Ring, chunk: Chunk, ids: np.ndarray) -> np.ndarray:

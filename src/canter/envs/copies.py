@@ -1,5 +1,6 @@
 """Plain Gymnasium environments, stepped one after another."""
 
+import contextlib
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -40,7 +41,9 @@ class Copies(Envs):
         self._curricula = [find_method(env, CURRICULUM) for env in envs]
         self.has_curriculum = any(self._curricula)
         self._games = [atari.find_game(env) for env in envs]
-        self._journals = [Journal(None, 0) for _ in envs]
+        self._replayed = not snapshots.is_fully_hooked(lead)
+        self._hooked = [snapshots.hooked_layers(env) if self._replayed else [] for env in envs]
+        self._journals = [Journal(None, 0, []) for _ in envs]
         self._tick = 0  # steps and resets of the whole batch
         self._told: deque[tuple[int, float, float]] = deque(maxlen=_MAX_TOLD)  # after which tick
 
@@ -69,7 +72,7 @@ class Copies(Envs):
         env = self.envs[slot]
         if not same_game:
             origin = random_state(env, self._games[slot]) if seed is None else seed
-            self._journals[slot] = Journal(origin, self._tick)
+            self._journals[slot] = Journal(origin, self._tick, self._wrapper_states(slot, seed))
         journal = self._journals[slot]
         try:
             result = env.reset() if seed is None else env.reset(seed=seed)
@@ -83,6 +86,14 @@ class Copies(Envs):
         for leaf in leaves:
             journal.digest = crc32(leaf.tobytes(), journal.digest)
         return leaves, info
+
+    def _wrapper_states(self, slot: int, seed: Any) -> list[Any]:
+        try:
+            return [snapshots.own_state(layer) for layer in self._hooked[slot]]
+        except Exception:
+            if seed is None:
+                raise
+            return []  # before its first reset a wrapper may have no state to give
 
     def _advance(self, slot: int, action: Arrays) -> tuple[Arrays, float, Any, Any]:
         """Step one slot. The observation may still be the environment's own array."""
@@ -131,6 +142,7 @@ class Copies(Envs):
                 for column, leaf in zip(chunk.final, leaves):
                     column[t, slot] = leaf
                 self._infos[slot] = dict(info)  # the reset may reuse the dict
+                self._keep_final_mask(chunk, t, slot)
                 self._end_episode(slot, info, terminated)
                 leaves, info = self._begin(slot, None, not truncated and self._lost_life(slot))
             for column, leaf in zip(columns, leaves):
@@ -172,39 +184,47 @@ class Copies(Envs):
             "told": np.array(self._told).reshape(-1, 3),
         }
 
-    def _slot_state(self, slot: int) -> State | None:
-        journal = self._journals[slot]
-        if snapshots.has_hooks(self.envs[slot]):
-            return {"snapshot": snapshots.snapshot(self.envs[slot])}
-        if journal.origin is None or len(journal.actions) < self._tick - journal.tick:
-            return None
-        actions = [np.stack(steps)[:, slot] for steps in zip(*journal.actions)]
-        return {
-            "origin": journal.origin,
-            "tick": journal.tick,
-            "actions": actions,
-            "digest": journal.digest,
-        }
+    def _slot_state(self, slot: int) -> State:
+        """The journal where it may serve, and a snapshot where that may."""
+        env, journal, state = self.envs[slot], self._journals[slot], {}
+        if snapshots.hooked_layers(env):
+            state["snapshot"] = snapshots.snapshot(env)
+        whole = journal.origin is not None and len(journal.actions) >= self._tick - journal.tick
+        if self._replayed and whole:
+            state["journal"] = {
+                "origin": journal.origin,
+                "wrappers": journal.wrappers,
+                "tick": journal.tick,
+                "actions": [np.stack(steps)[:, slot] for steps in zip(*journal.actions)],
+                "digest": journal.digest,
+            }
+        return state
 
     def set_state(self, state: State) -> bool:
         slots = state.get("slots", ())
-        if len(slots) != self.count or None in slots:
+        if len(slots) != self.count:
             return False
         self._told.clear()
         self._told.extend((int(tick), done, mean) for tick, done, mean in state["told"].tolist())
         self._tick, (episodes, returns, lengths) = state["tick"], state["totals"]
-        for slot, saved in enumerate(slots):
-            if "snapshot" in saved:
-                self._retell(slot, deque(self._told), self._tick + 1)
-                exact = snapshots.restore(self.envs[slot], saved["snapshot"])
-            else:
-                exact = self._replay(slot, saved) and self._returns[slot] == returns[slot]
-            if not exact:
-                return False
+        if not all(map(self._bring_back, range(self.count), slots, returns)):
+            return False
         self._episodes, self._returns, self._lengths = list(episodes), list(returns), list(lengths)
         if self.tally and state["tally"]:
             self.tally.set_state(state["tally"])
         return True
+
+    def _bring_back(self, slot: int, saved: State, episode_return: float) -> bool:
+        if "journal" in saved:
+            # In an episode that went another way, the environment may well refuse the old actions.
+            with contextlib.suppress(Exception):
+                if self._replay(slot, saved["journal"]) and self._returns[slot] == episode_return:
+                    return True
+        if "snapshot" not in saved:
+            return False
+        self._journals[slot].origin = None
+        self._retell(slot, deque(self._told), self._tick + 1)
+        return snapshots.restore(self.envs[slot], saved["snapshot"])
 
     def _retell(self, slot: int, told: deque[tuple[int, float, float]], before: int) -> None:
         while told and told[0][0] < before:
@@ -215,6 +235,8 @@ class Copies(Envs):
     def _replay(self, slot: int, saved: State) -> bool:
         origin, tick, told = saved["origin"], saved["tick"], deque(self._told)
         self._retell(slot, told, tick)
+        for layer, state in zip(self._hooked[slot][::-1], saved["wrappers"][::-1]):
+            snapshots.set_own_state(layer, state)
         if isinstance(origin, dict):
             if not set_random_state(self.envs[slot], self._games[slot], origin):
                 return False

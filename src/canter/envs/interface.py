@@ -82,6 +82,12 @@ def is_as_registered(env: Any) -> bool:
     )
 
 
+def constants(env: Any) -> dict[str, float]:
+    """The public numbers of the environment under all wrappers, such as a pendulum's mass."""
+    own = getattr(_innermost(env), "__dict__", {}).items()
+    return {name: x for name, x in own if type(x) in (int, float) and not name.startswith("_")}
+
+
 def _without_rendering(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in kwargs.items() if key != "render_mode"}
 

@@ -11,10 +11,11 @@ MAX_LOGGED_ACTIONS = 30_000
 
 
 class Journal:
-    __slots__ = ("actions", "digest", "origin", "tick")
+    __slots__ = ("actions", "digest", "origin", "tick", "wrappers")
 
-    def __init__(self, origin: int | State | None, tick: int) -> None:
+    def __init__(self, origin: int | State | None, tick: int, wrappers: list[Any]) -> None:
         self.origin = origin  # the seed, or the random state before the reset; None if unknown
+        self.wrappers = wrappers  # the state before the reset of each one that has hooks
         self.tick = tick  # of the `Envs`, at the reset
         self.actions: list[Arrays] = []  # whole batches, shared with the other slots
         self.digest = 0  # of the episode's observations

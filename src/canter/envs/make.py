@@ -129,8 +129,6 @@ def _wrap(env: Any, recipe: Recipe) -> Any:
 def _make(source: Any, recipe: Recipe) -> Any:
     kwargs = dict(recipe.env_kwargs)
     if isinstance(source, str):
-        if recipe.atari_preprocessing and not recipe.wrappers:
-            kwargs = atari.make_arguments(find_spec(source), kwargs)
         return _make_registered(source, kwargs)
     _check_arguments(source, kwargs, getattr(source, "__name__", "The environment's function"))
     return source(**kwargs)

@@ -1,6 +1,7 @@
 """`Envs`: a batch of environment slots with one meaning of reset and episode end."""
 
 import abc
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from canter.core.records import Arrays, Chunk, Episode, Observation, State
 from canter.core.spaces import Layout
 from canter.envs.interface import MONITORS, all_layers, class_names, find_method, name_of
 from canter.envs.masks import MaskReader
+from canter.envs.statistics import adopt_statistics, all_statistics
 from canter.envs.tally import Tally
 
 VALUE_ERRORS = (SpaceError, NonFiniteError)
@@ -39,6 +41,7 @@ class Envs(abc.ABC):
         self.masks = MaskReader(self.actions)
         self.use_masking: bool | None = None  # None: if the environment offers masks
         self.masked = False
+        self.final_masks = False  # keep the mask of a time-out's last observation
         self.monitored = bool(MONITORS & class_names(env))  # info["episode"] has the true totals
         self.steps = 0  # real steps, summed over slots
         self.finished: list[Episode] = []  # the caller empties it
@@ -96,11 +99,12 @@ class Envs(abc.ABC):
         return set(map(id, all_layers(self.env)))
 
     def get_state(self) -> State:
-        """What brings the running episodes back. Empty where nothing can."""
-        return {}
+        """What brings the running episodes back, or failing that the wrappers' statistics."""
+        return {"statistics": all_statistics(self.env)}
 
     def set_state(self, state: State) -> bool:
         """Bring back the running episodes; returns whether that worked exactly."""
+        adopt_statistics(self.env, state.get("statistics", []))
         return False
 
     def start(self, seeds: Sequence[int] | None) -> Chunk:
@@ -130,6 +134,7 @@ class Envs(abc.ABC):
     def allocate(self, steps: int) -> Chunk:
         shape = (steps, self.count)
         mask = np.ones((steps + 1, self.count, self.masks.size), bool) if self.masked else None
+        final_mask = () if mask is None or not self.final_masks else (mask[1:].copy(),)
         return Chunk(
             observation=Observation(self.observations.zeros(steps + 1, self.count), mask),
             first=np.zeros((steps + 1, self.count), bool),
@@ -138,7 +143,7 @@ class Envs(abc.ABC):
             terminated=np.zeros(shape, bool),
             truncated=np.zeros(shape, bool),
             valid=np.ones(shape, bool),
-            final=self.observations.zeros(*shape),
+            final=self.observations.zeros(*shape) + final_mask,
         )
 
     def _mask(self, slot: int, info: Mapping[str, Any]) -> np.ndarray:
@@ -149,6 +154,14 @@ class Envs(abc.ABC):
             return self.masks.read(mask)
         except SpaceError as error:
             raise self._locate(slot, error) from None
+
+    def _keep_final_mask(self, chunk: Chunk, t: int, slot: int, *, reset: bool = False) -> None:
+        """A time-out bootstraps from the legal actions. Where unknown, they are the last step's."""
+        if self.masked and self.final_masks:
+            chunk.final[-1][t, slot] = chunk.observation.mask[t, slot]
+            if not chunk.terminated[t, slot] and not (reset and self._mask_method):
+                with contextlib.suppress(EnvError, SpaceError):
+                    chunk.final[-1][t, slot] = self._mask(slot, self.info(slot))
 
     def _refuse_late_mask(self) -> None:
         if self.use_masking is None and self.masks.size:

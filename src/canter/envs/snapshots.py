@@ -1,6 +1,7 @@
 """The state of an environment that has `get_state` and `set_state`, and of its wrappers.
 
-Each layer with these hooks is asked, and answers for the layers under it that have none.
+Each layer with these hooks is asked. Of the others, the usual wrappers are known, and the rest must
+hold the same numbers afterwards as they did.
 """
 
 import copy
@@ -14,6 +15,7 @@ import numpy as np
 from canter.core.records import State
 from canter.envs.interface import layers
 from canter.envs.journal import random_state, set_random_state
+from canter.envs.statistics import get_statistics, normalises, set_statistics
 
 # What the usual wrappers remember of the running episode.
 _REMEMBERED = {
@@ -36,40 +38,56 @@ def _is_hooked(layer: Any) -> bool:
     return True
 
 
-def has_hooks(env: Any) -> bool:
-    return any(map(_is_hooked, layers(env)))
+def hooked_layers(env: Any) -> list[Any]:
+    """Those that can give and take their state."""
+    return [layer for layer in layers(env) if _is_hooked(layer) or normalises(layer)]
+
+
+def is_fully_hooked(env: Any) -> bool:
+    """A wrapper's hooks may or may not answer for the environment under it."""
+    return _is_hooked(list(layers(env))[-1])
+
+
+def own_state(layer: Any) -> Any:
+    return get_statistics(layer) if normalises(layer) else copy.deepcopy(layer.get_state())
+
+
+def set_own_state(layer: Any, state: Any) -> None:
+    if normalises(layer):
+        set_statistics(layer, state)
+    else:
+        layer.set_state(copy.deepcopy(state))
 
 
 def snapshot(env: Any) -> State:
-    parts, covered = [], False
+    parts: list[State] = []
     for layer in layers(env):
-        names = _REMEMBERED.get(type(layer).__name__)
-        if _is_hooked(layer):
-            part, covered = {"own": layer.get_state()}, True
-        elif names is not None:
-            values = (getattr(layer, name) for name in names)
-            part = {"known": [list(x) if isinstance(x, deque) else x for x in values]}
+        if _is_hooked(layer) or normalises(layer):
+            parts.append({"own": own_state(layer)})
+        elif (names := _REMEMBERED.get(type(layer).__name__)) is not None:
+            values = copy.deepcopy([getattr(layer, name) for name in names])
+            parts.append({"known": [list(x) if isinstance(x, deque) else x for x in values]})
         else:
-            part = {"digest": None if covered else _digest(layer)}
-        parts.append(copy.deepcopy(part))
+            parts.append({"digest": _digest(layer)})
     return {"layers": parts, "random": random_state(env, None)}
 
 
 def restore(env: Any, state: State) -> bool:
-    """False if a wrapper with no hooks held something that a new one does not."""
-    pairs = list(zip(layers(env), copy.deepcopy(state["layers"])))
-    if len(list(layers(env))) != len(state["layers"]) or any(
-        _is_hooked(layer) != ("own" in part) or part.get("digest") not in (None, _digest(layer))
-        for layer, part in pairs
-    ):
+    """False if a layer with no hooks then differs from what it was."""
+    own, parts = list(layers(env)), state["layers"]
+    hooked = list(map(id, hooked_layers(env)))
+    if [id(layer) in hooked for layer in own] != ["own" in part for part in parts]:
         return False
-    for layer, part in reversed(pairs):
+    for layer, part in zip(own[::-1], parts[::-1]):
         if "own" in part:
-            layer.set_state(part["own"])
-        for name, value in zip(_REMEMBERED.get(type(layer).__name__, ()), part.get("known", ())):
+            set_own_state(layer, part["own"])
+        known = copy.deepcopy(part.get("known", ()))
+        for name, value in zip(_REMEMBERED.get(type(layer).__name__, ()), known):
             if isinstance(old := getattr(layer, name), deque):
                 value = deque(value, old.maxlen)
             setattr(layer, name, value)
+    if any("digest" in part and part["digest"] != _digest(x) for x, part in zip(own, parts)):
+        return False
     return state["random"] is None or set_random_state(env, None, state["random"])
 
 

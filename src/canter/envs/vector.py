@@ -107,6 +107,12 @@ class GymVector(_Batched):
         self.has_curriculum = self.find_method(CURRICULUM) is not None
         self._infos: dict[str, Any] = {}
         self._filling = np.zeros(self.count, bool)
+        arguments = getattr(getattr(inner, "spec", None), "kwargs", {})
+        if type(inner).__name__ == "AtariVectorEnv" and arguments.get("reward_clipping", True):
+            warn(
+                f"ALE's vector environment clips rewards, so the scores of {self.name} are not the "
+                "game's. Pass the id with n_envs, which also stores each frame once."
+            )
 
     def _reset(self, seeds: Sequence[int] | None) -> tuple[Arrays, Sequence[Mapping[str, Any]]]:
         # A natively vectorised environment has one generator, and so takes one seed.
@@ -130,6 +136,7 @@ class GymVector(_Batched):
         for slot in ended:
             for column, leaf in zip(chunk.final, self._final(chunk, t, slot)):
                 column[t, slot] = leaf
+            self._keep_final_mask(chunk, t, slot, reset=self._mode is AutoresetMode.SAME_STEP)
             self._end_episode(slot, self.info(slot), chunk.terminated[t, slot])
 
         done = chunk.terminated[t] | chunk.truncated[t]
@@ -140,6 +147,7 @@ class GymVector(_Batched):
             chunk.first[t + 1] = done
             if self._mode is AutoresetMode.DISABLED:
                 observations, reset_infos = self.env.reset(options={"reset_mask": done.copy()})
+                self._asked = None
                 for column, leaf in zip(columns, self._read_batch(observations)):
                     column[t + 1, done] = leaf[done]
 
@@ -216,6 +224,7 @@ class Sb3Vector(_Batched):
                     column[t, slot] = leaf
             elif cut[slot]:
                 raise self._locate(slot, EnvError('a time-out with no "terminal_observation"'))
+            self._keep_final_mask(chunk, t, slot, reset=True)
             # A Monitor inside a subprocess shows only by what it reports.
             self.monitored = self.monitored or "episode" in info
             self._end_episode(slot, info, not cut[slot])

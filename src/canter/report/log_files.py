@@ -61,7 +61,8 @@ class CsvWriter(_TextWriter):
         self._columns, *rows = _parse(text) or [[]]
         whole = rows if text.endswith("\n") else rows[:-1]  # a kill may have torn the last
         self.rows = len(whole[:keep])
-        self.dropped = len(whole) - self.rows
+        dropped = (int(dict(zip(self._columns, row))[STEP]) for row in whole[self.rows :])
+        self.dropped_to = max(dropped, default=-1)  # the last step of the rows taken back
         if self.rows < len(rows):
             self._rewrite(_format(self._columns, *rows[: self.rows]))
 

@@ -110,15 +110,13 @@ class WandbWriter(Writer):
 
 
 class Skipping(Writer):
-    """For a tracker that cannot forget: it has already had the first rows after the checkpoint."""
+    """For a tracker that cannot forget, and has already had the rows up to some step."""
 
-    def __init__(self, writer: Writer, rows: int) -> None:
-        self._writer, self.ahead = writer, rows
+    def __init__(self, writer: Writer, had: int) -> None:
+        self._writer, self._had = writer, had
 
     def write(self, row: Row, step: int) -> None:
-        if self.ahead:
-            self.ahead -= 1
-        else:
+        if step > self._had:
             self._writer.write(row, step)
 
     def model_saved(self, path: Path, kind: str, step: int) -> None:

@@ -95,6 +95,8 @@ def _check_members(archive: zipfile.ZipFile, path: Path) -> None:
 def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     """JSON for any state. What JSON lacks becomes an object with one key that starts with $."""
     if isinstance(value, np.generic):
+        if value.dtype.kind in "biuf":  # a float32 must go on rounding as one
+            return {"$scalar": [value.dtype.name, _encode(value.item(), name, arrays)]}
         value = value.item()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         arrays[name] = np.asarray(value, value.dtype.newbyteorder("="), order="C")
@@ -122,6 +124,8 @@ def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
             return [_decode(item, arrays) for item in value]
         case {"$array": name}:
             return arrays[name]
+        case {"$scalar": [dtype, number]} if np.dtype(dtype).kind in "biuf":
+            return np.dtype(dtype).type(_decode(number, arrays))
         case {"$float": text}:
             return float(text)
         case {"$tuple": items}:

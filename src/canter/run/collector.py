@@ -37,6 +37,7 @@ class Collector:
         env_seeds = [seeds.derive(seed, seeds.Stream.ENVIRONMENT, i, starts) for i in slots]
         self.chunk = envs.start(env_seeds)
         self.filled = 0  # steps taken in the chunk, and so the row of the present observation
+        self.complete = False  # the step last yielded at is its rollout's last
         self._open = False  # the chunk has been begun and not handed over
         self._state = policy.initial_state(envs.count)
         # For each of the policy's noises, [draw, slot, ...]
@@ -58,6 +59,8 @@ class Collector:
         state_at = len(chunk.action)
         extras_at = state_at + len(self._state)
         envs.steps, episodes, scripted_until = progress.steps, job.episodes, job.scripted_until
+        if job.scripted_steps > 0:
+            scripted_until = envs.steps - int(chunk.valid[:at].sum()) + job.scripted_steps
         clock, seconds = time.perf_counter, watch.seconds
         for t, inputs in zip(range(at, len(chunk.reward)), zip(*columns, *noise)):
             if episodes and progress.rollout_episodes >= episodes:
@@ -84,6 +87,7 @@ class Collector:
             if infos is not None:
                 infos.append([copy.deepcopy(envs.info(slot)) for slot in range(envs.count)])
             if envs.steps >= watch.wake_at:
+                self.complete = progress.rollout_episodes >= episodes if episodes else self.full
                 yield
         self._open = False
 

@@ -108,6 +108,15 @@ class RunFolder:
             with replacing(self.config) as file:
                 file.write(f"{text}\n".encode())
 
+    def note_tracked(self, run: str, step: int) -> int:
+        """The furthest step that trackers have had. The logs forget it when they are cut back."""
+        file = self.path / ".tracked"
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            step = max(step, json.loads(file.read_text())[run])
+        with replacing(file) as stream:
+            stream.write(json.dumps({run: step}).encode())
+        return step
+
     def checkpoint(self, steps: int) -> Path:
         """Step counts repeat when a later `learn` starts again from zero: those get a number."""
         return self.checkpoints / f"{steps}{f'-{self._count}' * (self._count > 1)}.zip"

@@ -9,6 +9,8 @@ import numpy as np
 from canter.core.records import Arrays, Params
 from canter.nets.lowering import lower
 
+_LARGE = 2**18  # weights
+
 
 class Forward:
     """`function(params, *inputs)` on flat NumPy arrays, for inputs shaped as the example's.
@@ -30,6 +32,10 @@ class Forward:
         traced = self._jitted.trace(*arrays).jaxpr
         self.results = traced.out_avals
         self._lowered = lower(traced, self._bound)
+        self._cuts = _layer_ends(traced) if arrays[0].size > _LARGE else []
+        if self._cuts:
+            whole, count = self._jitted, len(self._cuts) + 1
+            self._jitted = jax.jit(lambda *x: whole(jax.numpy.concatenate(x[:count]), *x[count:]))
 
     @property
     def in_numpy(self) -> bool:
@@ -40,6 +46,7 @@ class Forward:
         return self._lowered(*bound) if self._lowered else self._bind_compiled(bound)
 
     def _bind_compiled(self, bound: Arrays) -> Callable[..., Arrays]:
+        bound = (*np.split(bound[0], self._cuts), *bound[1:])
         on_device, jitted, dtypes = jax.device_put(bound, self._device), self._jitted, self._dtypes
 
         def call(*inputs: np.ndarray) -> Arrays:
@@ -47,3 +54,15 @@ class Forward:
             return tuple(map(np.asarray, results))
 
         return call
+
+
+def _layer_ends(traced: Any) -> list[int]:
+    """Where the function cuts the flat weights.
+
+    XLA would copy every layer out of the vector at each call. Given the layers apart, it sees that
+    joining and cutting them again changes nothing.
+    """
+    for equation in traced.eqns:
+        if equation.primitive.name == "split" and equation.invars[0] is traced.jaxpr.invars[0]:
+            return np.cumsum(equation.params["sizes"][:-1]).tolist()
+    return []

@@ -5,6 +5,7 @@ import enum
 import time
 from collections.abc import Callable, Generator
 from typing import Any
+from zlib import crc32
 
 import jax
 import numpy as np
@@ -74,7 +75,10 @@ class Trainer:
     @property
     def moment(self) -> tuple[int, ...]:
         """Equal for two trainers only if their stores were last fed the same chunk of one run."""
-        return self.seed, self._starts, self.progress.lifetime
+        collector = self._collector_state()
+        leaves = collector["chunk"]["observation"][0] if collector else ()
+        next_seen = crc32(b"".join(leaf[0].tobytes() for leaf in leaves))
+        return self.seed, self._starts, self.progress.lifetime, next_seen
 
     def leave_episodes(self) -> None:
         """Drop the running episodes and any rollout not yet learnt from. The weights stay."""
@@ -128,6 +132,8 @@ class Trainer:
                     progress.collecting = True
                     yield from self._collect(command, watch)
                 elif isinstance(command, Update):
+                    if command.minibatches and not self.store.ready():
+                        command = Update(minibatches=0)
                     started = time.perf_counter()
                     self._update(command)
                     watch.seconds["updating"] += time.perf_counter() - started
