@@ -100,8 +100,10 @@ def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Arr
     x, weight = saved
     # XLA's fast CPU kernels take no transposed left side, so the transpose is kept as its own
     # step. That takes a fifth off an update with 256 rows.
-    columns = jax.lax.optimization_barrier(x.reshape(-1, len(weight)).T)
-    return cotangent @ weight.T, columns @ cotangent.reshape(-1, weight.shape[1])
+    inputs, outputs = x.reshape(-1, len(weight)), cotangent.reshape(-1, weight.shape[1])
+    if weight.shape[1] * 8 <= len(weight):  # a head, whose outputs are the cheaper side to turn
+        return cotangent @ weight.T, (jax.lax.optimization_barrier(outputs.T) @ inputs).T
+    return cotangent @ weight.T, jax.lax.optimization_barrier(inputs.T) @ outputs
 
 
 _product.defvjp(lambda x, weight: (x @ weight, (x, weight)), _product_backward)
