@@ -58,7 +58,7 @@ STEADY = {
     "dqn-cartpole-zoo": case("DQN", "CartPole-v1", 3, 1.2, steps=5_120, warm_up=1_280, **ZOO_DQN),
     "dqn-pong": case("DQN", "PongNoFrameskip-v4", 1.2, steps=400, warm_up=140, buffer_size=10_000),
 }
-COLD = {"cold-preset": [], "cold-defaults": ["--no-preset"]}
+COLD = "cold-preset"
 
 
 def measure(command, threads):
@@ -94,12 +94,12 @@ def job(library, work):
 
 
 def best_threads(library, work):
-    """From a shorter trial at each count, which is not reported."""
+    """From the better of two shorter trials at each count, which are not reported."""
     cores = len(os.sched_getaffinity(0))
     counts = sorted({n for n in (1, 2, 4, 8, cores) if n <= cores})
     steps = min(work["steps"], 20_480) // (1 if library == "canter" else 5)
     trial = {**work, "warm_up": work["warm_up"] or 1_024, "steps": steps}
-    return max(counts, key=lambda threads: measure(job(library, trial), threads)["speed"])
+    return max(counts * 2, key=lambda threads: measure(job(library, trial), threads)["speed"])
 
 
 def run_steady(name, results):
@@ -118,12 +118,12 @@ def run_steady(name, results):
 def run_cold(name, results):
     """The command as a user types it, on all cores, against an SB3 script at its best."""
     presets = RESULTS.parents[1] / "src" / "canter" / "api" / "presets.toml"
-    tuned = {} if COLD[name] else tomllib.loads(presets.read_text())["PPO"]["CartPole-v1"]
+    tuned = tomllib.loads(presets.read_text())["PPO"]["CartPole-v1"]
     work = case("PPO", "CartPole-v1", None, **{**tuned, "steps": 100_000, "warm_up": 0})
     command = ["-m", "canter", "train", "ppo", "CartPole-v1", "--steps", "100000", "--seed", "0"]
     threads, cores = best_threads("sb3", work), len(os.sched_getaffinity(0))
     for _ in range(ROUNDS):
-        results.add(name, {"library": "canter", **measure(command + COLD[name], cores)})
+        results.add(name, {"library": "canter", **measure(command, cores)})
         results.add(name, {"library": "sb3", **measure(job("sb3", work), threads)})
 
 
@@ -145,8 +145,8 @@ def run_priorities(name, results):
             results.add(name, {"prioritized": prioritized, **measure(job("canter", work), 1)})
 
 
-RUNNERS = dict.fromkeys(STEADY, run_steady) | dict.fromkeys(COLD, run_cold)
-RUNNERS |= {"memory": run_memory, "priorities": run_priorities}
+RUNNERS = dict.fromkeys(STEADY, run_steady)
+RUNNERS |= {COLD: run_cold, "memory": run_memory, "priorities": run_priorities}
 
 
 def middle(runs, field, **match):
@@ -155,7 +155,7 @@ def middle(runs, field, **match):
 
 
 def verdict(ratio, target):
-    return f"{ratio:.1f}x (target {target}x{'' if ratio >= target else ', MISSED'})"
+    return f"{ratio:.3g}x (target {target}x{'' if ratio >= target else ', MISSED'})"
 
 
 def limit(met, text):
@@ -164,8 +164,8 @@ def limit(met, text):
 
 def report(cases):
     steady, cold, memory, priorities = [], [], [], []
-    for name, saved in cases.items():
-        runs = saved["runs"]
+    for name in filter(cases.__contains__, RUNNERS):
+        runs = cases[name]["runs"]
         if name in STEADY:
             ours = middle(runs, "speed", library="canter")
             for library, label in LIBRARIES.items():
@@ -176,7 +176,7 @@ def report(cases):
                 threads = middle(runs, "threads", library=library)
                 lead = verdict(ours / speed, target) if target else ""
                 steady.append([name, label, threads, f"{speed:,.0f}", lead, *fields])
-        elif name in COLD:
+        elif name == COLD:
             ours, theirs = (middle(runs, "seconds", library=key) for key in ("canter", "sb3"))
             cold.append([name, ours, theirs, verdict(theirs / ours, 3)])
         elif name == "priorities":

@@ -292,7 +292,8 @@ class OffPolicy:
         changed = jax.tree.map(lambda old, new: None if new is old else new, state, after)
         # The optimiser passes any NaN on to the weights; an infinite square shows in its state.
         checked = [x for name, x in zip(self._names, changed.weights) if name in self._optimisers]
-        sums = [x.sum() for x in (*checked, *changed.optimiser) if x is not None and x.ndim]
+        checked += [] if "max_grad_norm" in hyper else changed.optimiser  # clipping sees those
+        sums = [x.sum() for x in checked if x is not None and x.ndim]
         finite = jnp.isfinite(sum(sums)) & ~jnp.isinf(terms).any()
         parts = finite[None], terms, *([] if weights is None else [errors.ravel()])
         return tuple(changed), jnp.concatenate(parts)

@@ -144,8 +144,9 @@ class Noise(NamedTuple):
         drawn = np.zeros((count, len(generators), *self.shape), np.float32)
         for slot, generator in enumerate(generators):
             if self.kind == "epsilon":
-                for row in (generator.random(count) < epsilon).nonzero()[0].tolist():
-                    drawn[row, slot] = 1 - generator.random(self.shape)
+                for row, chance in enumerate(generator.random(count).tolist()):
+                    if chance < epsilon:
+                        drawn[row, slot] = 1 - generator.random(self.shape)
             else:
                 draw = generator.gumbel if self.kind == "gumbel" else generator.normal
                 drawn[:, slot] = draw(0.0, 1.0, (count, *self.shape))

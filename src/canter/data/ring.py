@@ -172,16 +172,16 @@ class Ring:
     def actions(self, places: np.ndarray) -> Arrays:
         return tuple([column.take(places, 0) for column in self._actions])
 
-    def before(self, ids: np.ndarray) -> Observation:
-        """The observations that these steps acted on."""
-        places = ids % self.size
+    def before(self, ids: np.ndarray, places: Any = None) -> Observation:
+        """The observations that these steps acted on. `places` spares working them out again."""
+        places = ids % self.size if places is None else places
         return self._observation([x.take(places, 0) for x in self._inputs], ids, 1)
 
-    def after(self, ids: np.ndarray) -> Observation:
+    def after(self, ids: np.ndarray, places: Any = None) -> Observation:
         """The observations that followed them."""
-        places = (ids + self.slots) % self.size
-        found = [x.take(places, 0) for x in self._inputs]
-        numbers = self._final.take(ids % self.size)
+        places = ids % self.size if places is None else places
+        following, numbers = places + self.slots, self._final.take(places)
+        found = [x.take(following, 0, mode="wrap") for x in self._inputs]
         ends = (numbers >= 0).nonzero()
         if len(ends[0]):
             for values, finals in zip(found, self._finals.take(numbers[ends])):

@@ -39,13 +39,12 @@ class Steps:
     def read(self, ring: Ring, ids: np.ndarray, gamma: float, generator: Any) -> Any:
         places = ids % ring.size
         if self._n == 1:
-            last, reward = ids, ring.reward.take(places)
-            discount = np.float32(gamma) * ~ring.terminated.take(places)
+            after, reward = ring.after(ids, places), ring.reward.take(places)
+            discount = np.array((gamma, 0), np.float32).take(ring.terminated.take(places))
         else:
             last, reward, discount = _window(ring, ids, self._n, gamma)
-        return Transitions(
-            ring.before(ids), ring.actions(places), reward, discount, ring.after(last)
-        )
+            after = ring.after(last)
+        return Transitions(ring.before(ids, places), ring.actions(places), reward, discount, after)
 
     def get_state(self) -> State:
         return {}

@@ -1,7 +1,9 @@
 """How JAX is set up for training, and where it runs."""
 
+import ctypes
 import functools
 import os
+import platform
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ from canter.core.errors import SettingError, brief, suggestion
 
 @functools.cache
 def configure() -> None:
-    """Set JAX's process-wide options once, except those that the user has set."""
+    """Set the process-wide options once, except those that the user has set."""
+    _keep_freed_memory()
     if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
         # Every result is needed at once, so handing a call to another thread only adds latency.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -20,6 +23,15 @@ def configure() -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def _keep_freed_memory() -> None:
+    """Each update frees and takes megabytes, which glibc would hand back and fault in again."""
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**27)
+        mallopt(mmap_threshold, 2**25)
 
 
 def _cache_folder() -> Path | None:
