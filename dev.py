@@ -4,7 +4,7 @@
     python dev.py test [ARGS...]   the tests; --quick leaves out the slow ones
     python dev.py lint             ruff, mypy and the layer check
     python dev.py peers            add SB3, for the tests that compare with it
-    python dev.py speed [ARGS...]  a benchmark; the others are scores, soak and entropy
+    python dev.py speed [ARGS...]  a benchmark; the others are scores, workers, soak and entropy
 
 The first use makes a virtual environment in .venv, or in the folder that CANTER_VENV names.
 """
@@ -75,7 +75,7 @@ def main(command=None, *arguments):
         run(BIN / "lint-imports", "--no-cache")
     elif command == "peers":
         install("torch", "sb3")
-    elif command in ("speed", "scores", "soak", "entropy"):
+    elif command in ("speed", "scores", "workers", "soak", "entropy"):
         install(*(("torch", "sb3", "benchmark") if command in ("speed", "scores") else ()))
         run(PYTHON, "-m", f"benchmarks.{command}", *arguments)
     else:

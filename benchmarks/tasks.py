@@ -1,5 +1,7 @@
 """Tasks made to prove one ability each."""
 
+import time
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -115,3 +117,19 @@ class Catch(gymnasium.Env):
         self.row += 1
         landed = self.row == self.cells - 1
         return self.observe(), float(landed and self.ball == self.paddle), landed, False, {}
+
+
+class Costly(gymnasium.Wrapper):
+    """CartPole, with a step that also burns or sleeps so many seconds."""
+
+    def __init__(self, burn=0.0, sleep=0.0):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.burn, self.sleep = burn, sleep
+
+    def step(self, action):
+        end = time.process_time() + self.burn
+        while time.process_time() < end:
+            pass
+        if self.sleep:
+            time.sleep(self.sleep)
+        return self.env.step(action)

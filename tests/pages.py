@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from benchmarks import entropy, scores, soak, speed
+from benchmarks import entropy, scores, soak, speed, workers
 from benchmarks.records import RESULTS, Results, table
 from canter.algos.a2c import A2CConfig
 from canter.algos.dqn import DQNConfig
@@ -52,6 +52,7 @@ TABLES = {
         DDPG=options.OneCriticOptions,
     ),
     "entropy": lambda: measured(entropy, "entropy.json"),
+    "workers": lambda: measured(workers, "workers.json"),
     "soak": lambda: measured(soak, "soak.json"),
     "speed": lambda: measured(speed, "speed.json"),
     "scores": lambda: measured(scores, "scores.json"),

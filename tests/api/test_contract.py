@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import random
 import subprocess
 import sys
@@ -118,13 +119,20 @@ def test_a_slots_seed_does_not_depend_on_how_many_there_are(algorithm):
 
 
 @pytest.mark.slow
-def test_a_run_resumed_in_another_process_is_the_run_that_never_stopped(algorithm):
+@pytest.mark.parametrize("workers", [0, 2] if os.name == "posix" else [0])
+def test_a_run_resumed_in_another_process_is_the_run_that_never_stopped(algorithm, workers):
     """Mid-episode and mid-rollout, with a schedule and as many parts with state as can be."""
     env = "CartPole-v1" if algorithm == "DQN" else "Pendulum-v1"
     options = {"env_kwargs": {"max_episode_steps": 7}, "n_envs": 2, "normalize": True}
-    options |= {"frame_stack": 2, "learning_rate": "lin_1e-3", **EVERYTHING[algorithm]}
+    options |= {
+        "workers": workers,
+        "frame_stack": 2,
+        "learning_rate": "lin_1e-3",
+        **EVERYTHING[algorithm],
+    }
     whole = small(env, algorithm, run_dir="whole", **options).learn(160, log_interval=1)
     half = small(env, algorithm, run_dir="half", **options).learn(160, stop_at(74), 1)
+    whole.close(), half.close()
     subprocess.run([sys.executable, "-m", "canter", "resume", "half"], check=True)
     assert same_weights(canter.load("half"), whole) and not same_weights(half, whole)
     assert logged("half") == logged("whole")

@@ -71,7 +71,7 @@ class DQN(OffPolicyModel):
         return self._algorithm.epsilon(self._trainer.progress)
 
     def _gauges(self) -> dict[str, float]:
-        return {"rollout/exploration_rate": self.exploration_rate}
+        return super()._gauges() | {"rollout/exploration_rate": self.exploration_rate}
 
 
 @_public

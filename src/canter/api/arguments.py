@@ -62,6 +62,10 @@ class Arguments:
         if not isinstance(name, str):
             return given
         tuned = find_preset(self.algorithm, name).settings
+        if isinstance(workers := given.get("workers"), int) and workers > tuned.get(
+            "n_envs", workers
+        ):
+            warn(f"The preset {name} is tuned for {tuned.pop('n_envs')} copies, not {workers}.")
         if is_instance(env) and "n_envs" not in given:
             slots, wanted = getattr(env, "num_envs", 1), tuned.pop("n_envs", 1)
             if slots != wanted:

@@ -13,8 +13,8 @@ from canter.core.errors import SettingError, UsageError
 from canter.core.records import Episode
 from canter.envs.interface import class_names, is_bare, time_limit
 from canter.envs.make import Recipe, is_instance, kept_kwargs, make_envs
-from canter.envs.slots import VALUE_ERRORS, Envs
-from canter.envs.values import read
+from canter.envs.stepping import Envs
+from canter.envs.values import VALUE_ERRORS, read
 
 if TYPE_CHECKING:
     from canter.api.model import Model

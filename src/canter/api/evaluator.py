@@ -16,7 +16,7 @@ from canter.core.errors import SettingError
 from canter.core.files import replacing
 from canter.core.records import State
 from canter.envs.make import is_instance
-from canter.envs.statistics import frozen_like
+from canter.envs.statistics import frozen_at
 
 if TYPE_CHECKING:
     from canter.api.model import Model
@@ -105,13 +105,14 @@ class Evaluator:
     def _apart(self, seed: int) -> Iterator[None]:
         """Freeze the statistics, and put back every generator that training might draw from."""
         model = self._model
+        statistics = model._envs.statistics() if model._envs else []
         before, generator = (
             model._predictor.get_state(),
             seeds.generator(seed, seeds.Stream.PREDICTION),
         )
         model._predictor.set_state({"generator": generator.bit_generator.state})
         try:
-            with _generators_kept(), frozen_like(self._envs.env, model._envs and model._envs.env):
+            with _generators_kept(), frozen_at(self._envs.env, statistics):
                 yield
         finally:
             model._predictor.set_state(before)

@@ -1,12 +1,12 @@
 """The methods that only some algorithms have."""
 
-import os
+import functools
 from pathlib import Path
 from typing import Any
 
 from canter.api.model import Model
 from canter.api.prefill import prefill_script
-from canter.api.saving import SavedModel, replay_state
+from canter.api.saving import replay_state
 from canter.core.errors import (
     EnvError,
     MissingFileError,
@@ -17,11 +17,12 @@ from canter.core.errors import (
 )
 from canter.core.spaces import Layout, space_from_state
 from canter.data.hindsight import Hindsight
-from canter.envs.interface import class_names
-from canter.envs.slots import Envs
+from canter.envs.slots import Slots
+from canter.envs.stepping import Envs
 from canter.run import archive
 from canter.run.folder import check_path
 from canter.run.memory import check_replay_fits
+from canter.run.workers import Workers
 
 
 class HerReplayBuffer:
@@ -52,7 +53,7 @@ class OffPolicyModel(Model):
     _has_replay = True
     _log_interval = 4
 
-    def _use(self, source: Any, envs: Envs) -> None:
+    def _use(self, source: Any, envs: Slots) -> None:
         super()._use(source, envs)
         replay: Any = self._trainer.store
         envs.final_masks = True
@@ -66,9 +67,12 @@ class OffPolicyModel(Model):
                     "desired_goal, info), working on batches. Add that method."
                 )
         if (prefill := self._algorithm.config.prefill) is not None:
-            if isinstance(prefill, str | os.PathLike):
-                prefill = self._open_saved(SavedModel.read(prefill))
-            self._trainer.script = prefill_script(prefill, envs)
+            if isinstance(envs, Envs):
+                self._trainer.script = prefill_script(prefill, envs)
+            elif isinstance(prefill, Model):
+                raise SettingError("With workers, give prefill the model's saved path.")
+            elif isinstance(envs, Workers):
+                envs.make_script = functools.partial(prefill_script, prefill)
 
     def predict_q_values(
         self, observation: Any, actions: Any = None, state: Any = None, episode_start: Any = None
@@ -115,14 +119,14 @@ class OffPolicyModel(Model):
             self._trainer.leave_episodes()
 
 
-def _check_wrappers(envs: Envs, *, hindsight: bool) -> None:
+def _check_wrappers(envs: Slots, *, hindsight: bool) -> None:
     fixes = {
         "NormalizeObservation": "Use normalize=True in its place",
         "NormalizeReward": "Use normalize=True in its place",
         "VecNormalize": "Use normalize=True in its place",
         **({"VecFrameStack": "Remove it"} if hindsight else {}),
     }
-    for name in sorted(fixes.keys() & class_names(envs.env)):
+    for name in sorted(fixes.keys() & envs.traits.classes):
         if hindsight:
             raise SettingError(
                 f"HerReplayBuffer and {name} do not combine: compute_reward needs the "

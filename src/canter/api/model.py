@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
@@ -29,17 +29,15 @@ from canter.core.settings import Settings, flag, refuse_unknown
 from canter.core.spaces import Layout
 from canter.data.normaliser import Normaliser
 from canter.data.ring import Shape
-from canter.envs.frame_stack import find_stacking
-from canter.envs.interface import class_names, constants
 from canter.envs.make import describing_id, make_envs
-from canter.envs.slots import Envs
-from canter.envs.tally import Tally
+from canter.envs.slots import Slots
 from canter.report.episodes import RecentEpisodes
 from canter.report.logger import Logger
 from canter.run import runtime
 from canter.run.folder import RunFolder
 from canter.run.scripts import at_random
 from canter.run.trainer import Trainer
+from canter.run.workers import Workers
 
 _UNSET: Any = object()
 ALGORITHMS: dict[str, type["Model"]] = {}  # by name; `algorithms.py` fills it
@@ -56,8 +54,9 @@ class Model:
     def __init__(self, policy: str, env: Any, *args: Any, **settings: Any) -> None:
         config, run = self._arguments.parse(policy, env, args, settings)
         envs = _open(env, config, run)
-        self._build(config, run, envs.observations, envs.actions, envs)
-        self._use(env, envs)
+        with _closed_on_failure(envs):
+            self._build(config, run, envs.observations, envs.actions, envs)
+            self._use(env, envs)
 
     def _build(
         self,
@@ -65,7 +64,7 @@ class Model:
         run: RunSettings,
         observations: Layout,
         actions: Layout,
-        envs: Envs | None,
+        envs: Slots | None,
         network_seed: int | None = None,
         folder: RunFolder | None = None,
     ) -> None:
@@ -83,7 +82,7 @@ class Model:
         )
         store: Any = Parked()
         if envs:
-            shape = Shape(observations, actions, envs.count, find_stacking(envs.env))
+            shape = Shape(observations, actions, envs.count, envs.traits.stacking)
             store = algorithm.make_store(seed, shape)
         shapes = {i: observations.leaves[i].shape for i in algorithm.policy.inputs.normalised}
         normaliser = Normaliser(shapes) if run.normalize else None
@@ -91,7 +90,7 @@ class Model:
         self._predictor = Predictor(self._trainer, observations, actions)
         self._episodes = RecentEpisodes(run.stats_window_size, run.info_keys)
         self._logger = Logger()
-        self._envs: Envs | None = None
+        self._envs: Slots | None = None
         self._source: Any = None  # `env` as the user gave it
         self._env_id: str | None = None
         self._masked = False
@@ -102,10 +101,10 @@ class Model:
         self._tracker_id: str | None = None
         self._tensorboards: dict[Path, Path] = {}
 
-    def _use(self, source: Any, envs: Envs) -> None:
+    def _use(self, source: Any, envs: Slots) -> None:
         self._source, self._envs = source, envs
         self._env_id = describing_id(source)
-        self._constants = constants(envs.env)  # as it was handed over
+        self._constants = envs.traits.constants
         self._run = dataclasses.replace(self._run, n_envs=envs.count)
 
     @classmethod
@@ -144,15 +143,16 @@ class Model:
         config, run = saved.settings(cls._arguments, env, overrides)
         model = cls.__new__(cls)
         envs = None if env is None else _open(env, config, run)
-        if envs:
-            envs.check_spaces(saved.observations, saved.actions, exactly=True)
-        with saved.bounding_networks():
-            spaces = saved.observations, saved.actions
-            model._build(config, run, *spaces, envs, saved.network_seed, folder)
-        model._env_id = saved.env_id
-        if envs:
-            model._use(env, envs)
-        saved.fill(model)
+        with _closed_on_failure(envs):
+            if envs:
+                envs.check_spaces(saved.observations, saved.actions, exactly=True)
+            with saved.bounding_networks():
+                spaces = saved.observations, saved.actions
+                model._build(config, run, *spaces, envs, saved.network_seed, folder)
+            model._env_id = saved.env_id
+            if envs:
+                model._use(env, envs)
+            saved.fill(model)
         return model
 
     def save(self, path: Any, replay: bool = False) -> None:
@@ -240,7 +240,7 @@ class Model:
         if self._session:
             self._session.logs.model_saved(path, kind, self.num_timesteps)
 
-    def _ready_to_learn(self, options: LearnOptions, resumed: bool) -> Envs:
+    def _ready_to_learn(self, options: LearnOptions, resumed: bool) -> Slots:
         progress, total = self._trainer.progress, options.total_timesteps
         progress.stored = self._trainer.store.added
         if self._learning:
@@ -262,7 +262,7 @@ class Model:
         self._inexact = None
         return self._envs
 
-    def _note_masks(self, envs: Envs) -> None:
+    def _note_masks(self, envs: Slots) -> None:
         if self._masked and not envs.masked and envs.use_masking is None:
             warn(f"This model learnt with action masks, and {envs.name} offers none.")
         self._masked = envs.masked
@@ -310,13 +310,17 @@ class Model:
         export_onnx(self, path)
 
     def close(self) -> None:
-        """Close the environments that the model made. It can still predict and be saved."""
+        """End the workers, and close the environments that the model made.
+
+        It can still predict and be saved."""
         if self._learning:
             raise UsageError("close was called during learn. Return False from a callback first.")
         if self._envs:
-            self._trainer.detach()
-            self._envs.close()
-            self._envs = None
+            try:
+                self._trainer.detach()
+            finally:
+                self._envs.close()
+                self._envs = None
 
     def __enter__(self) -> Self:
         return self
@@ -342,7 +346,8 @@ class Model:
 
     def _gauges(self) -> dict[str, float]:
         """For each row of the log, whether or not there was an update."""
-        return {}
+        restarts = getattr(self._envs, "restarts", None)
+        return {} if restarts is None else {"rollout/worker_restarts": restarts}
 
     def _settings(self) -> dict[str, Any]:
         return stored_settings.plain(self._algorithm.config) | stored_settings.plain(self._run)
@@ -384,11 +389,25 @@ def _copied(value: Any) -> Any:
     return [_copied(item) for item in value] if type(value) is list else value
 
 
-def _open(env: Any, config: Any, run: RunSettings) -> Envs:
-    envs = make_envs(env, run.recipe())
-    envs.use_masking = getattr(config, "use_masking", None)
-    envs.tally = Tally(run.info_keys, envs.count) if run.info_keys else None
-    if run.normalize and "VecNormalize" in class_names(envs.env):
-        raise SettingError("normalize=True would normalise a VecNormalize again. Use one of them.")
-    config.check_slots(envs.count)
+@contextlib.contextmanager
+def _closed_on_failure(envs: Slots | None) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if envs:
+            envs.close()
+        raise
+
+
+def _open(env: Any, config: Any, run: RunSettings) -> Slots:
+    envs: Slots
+    if run.workers:
+        envs = Workers(env, run.recipe(), run.workers, run.step_timeout, run.max_restarts)
+    else:
+        envs = make_envs(env, run.recipe())
+    envs.use_masking, envs.info_keys = getattr(config, "use_masking", None), run.info_keys
+    with _closed_on_failure(envs):
+        if run.normalize and "VecNormalize" in envs.traits.classes:
+            raise SettingError("normalize=True would normalise a VecNormalize again. Use one.")
+        config.check_slots(envs.count)
     return envs

@@ -1,20 +1,24 @@
 """The user's own function or model, as the script that first fills a replay."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+import canter
 from canter.api.model import Model
 from canter.core.errors import SpaceError
 from canter.core.records import Arrays, Chunk
-from canter.envs.slots import VALUE_ERRORS, Envs
-from canter.envs.values import read
+from canter.envs.stepping import Envs
+from canter.envs.values import VALUE_ERRORS, read
 from canter.run.scripts import Script
 
 
 def prefill_script(actor: Any, envs: Envs) -> Script:
     """A model acts deterministically, on the batch; a function on one observation at a time."""
+    if isinstance(actor, str | os.PathLike):
+        actor = canter.load(actor)
     if isinstance(actor, Model):
         envs.check_spaces(actor._observations, actor._actions, exactly=False)
     state = None

@@ -12,9 +12,9 @@ from canter.api.evaluator import Evaluator
 from canter.api.learn_options import LearnOptions
 from canter.api.logs import Logs
 from canter.api.step_locals import StepLocals
-from canter.core.errors import warn
+from canter.core.errors import WorkerError, warn
 from canter.core.records import Episode, State
-from canter.envs.slots import Envs
+from canter.envs.slots import Slots
 from canter.report.log_files import plain_value
 from canter.report.phases import Phases
 from canter.run.collector import Watch
@@ -30,12 +30,13 @@ _COUNTERS = ("first_step", "logged_step", "logged_updates", "iterations", "episo
 
 class Session:
     def __init__(
-        self, model: "Model", envs: Envs, options: LearnOptions, saved: State | None = None
+        self, model: "Model", envs: Slots, options: LearnOptions, saved: State | None = None
     ) -> None:
         """`saved` is this object's state in the checkpoint that the run resumes from."""
         self._model, self._envs, self.options, self._saved = model, envs, options, saved
         self._trainer, self._callback = model._trainer, options.callback
         self._progress, self._watch = self._trainer.progress, Watch()
+        self._watch.reads_infos = self._callback is not None
         self.phases = Phases(self._watch.seconds)
         self._signal = Interruption(self._wake, terminate=model._folder is not None)
         name = options.tb_log_name or model._arguments.algorithm
@@ -66,6 +67,9 @@ class Session:
                     self._trainer.leave_episodes()
                     self._checkpoints.stopped(announce=True)
                     return
+                if self._checkpoints and isinstance(error, WorkerError):
+                    self._trainer.leave_episodes()
+                    self._checkpoints.stopped(announce=False)
                 if self._checkpoints:
                     self._checkpoints.after_failure(error, save=not signal.insisted)
                 raise
@@ -172,7 +176,7 @@ class Session:
         progress, model, interval = self._progress, self._model, self.options.log_interval
         self._count_episodes()
         self._iterations += 1
-        if self._envs.has_curriculum:
+        if self._envs.traits.has_curriculum:
             with self.phases.timing("environment"):
                 self._envs.tell(1 - progress.remaining, model._episodes.mean_return())
         count = self._episodes if model._has_replay else self._iterations

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from canter.core.errors import SettingError, SettingTypeError, brief
-from canter.core.settings import Settings, flag, keywords, optional, setting, text, whole
+from canter.core.settings import Settings, flag, keywords, limit, optional, setting, text, whole
 from canter.envs.make import Recipe
 from canter.envs.tally import check_info_keys
 from canter.report.trackers import check_loggers
@@ -47,9 +47,17 @@ class RunSettings(Settings):
     n_envs: int | None = setting(
         None,
         optional(whole(1, 2**16)),
-        "Environment copies. Several need an id or a function.",
+        "Environment copies in all: by default one, or one a worker. Several need an id or a "
+        "function.",
         fixed=True,
     )
+    workers: int = setting(
+        0, whole(0, 1024), "Processes that hold the copies and act; 0 for none.", fixed=True
+    )
+    step_timeout: float | None = setting(
+        None, limit, "Seconds that one reset or step may take in a worker.", fixed=True
+    )
+    max_restarts: int = setting(3, whole(0), "Of failed workers, before the run stops.", fixed=True)
     env_kwargs: dict[str, Any] = setting(
         None, keywords, "Arguments for `gymnasium.make`, or for your function.", fixed=True
     )
@@ -105,6 +113,8 @@ class RunSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not self.workers:
+            self.refuse(("step_timeout", "max_restarts"), "workers")
         if not self.run_dir:
             self.refuse(("checkpoint_freq", "keep_checkpoints"), "a run_dir to save into")
             for name in ("csv", "jsonl", *["tensorboard"] * (not self.tensorboard_log)):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from canter.core.records import Chunk, Episode
-from canter.envs.slots import Envs
+from canter.envs.slots import Slots
 
 _OF_THE_STEP = ("actions", "rewards", "dones", "infos", "new_obs")
 
@@ -12,7 +12,7 @@ _OF_THE_STEP = ("actions", "rewards", "dones", "infos", "new_obs")
 class StepLocals(dict[str, Any]):
     """A dict that builds the last step's entries when they are read, and so is free until then."""
 
-    def __init__(self, envs: Envs, /, **constants: Any) -> None:
+    def __init__(self, envs: Slots, /, **constants: Any) -> None:
         super().__init__(constants)
         self._envs = envs
         self.step: tuple[Chunk, int] | None = None  # the chunk, and the step's row in it

@@ -11,7 +11,6 @@ from canter.api.evaluator import Evaluator
 from canter.core.errors import SettingError, warn
 from canter.core.records import State
 from canter.core.settings import flag, optional, real, text, whole
-from canter.envs.interface import class_names
 from canter.run.folder import check_path
 
 
@@ -117,7 +116,7 @@ class CheckpointCallback(BaseCallback):
         self.save_vecnormalize = flag("save_vecnormalize", save_vecnormalize)
 
     def _init_callback(self) -> None:
-        if self.save_vecnormalize and "VecNormalize" in class_names(self.model._envs.env):
+        if self.save_vecnormalize and "VecNormalize" in self.model._envs.traits.classes:
             raise SettingError(
                 "save_vecnormalize would write a pickle. Use normalize=True in place of "
                 "VecNormalize: its statistics are in every saved model."

@@ -22,6 +22,7 @@ _FLAGS: dict[str, tuple[str, Check]] = {
     "steps": ("--steps", whole(1)),
     "seed": ("--seed", whole(0)),
     "run_dir": ("--run-dir", check_path),
+    "workers": ("--workers", whole(0)),
     "eval_freq": ("--eval-freq", whole(1)),
     "n_eval_episodes": ("--eval-episodes", whole(1)),
     "max_seconds": ("--max-seconds", limit),

@@ -5,7 +5,7 @@ import sys
 import traceback
 from types import FrameType
 
-from canter.core.errors import CanterError, NonFiniteError, StorageError, Terminated
+from canter.core.errors import CanterError, NonFiniteError, StorageError, Terminated, WorkerError
 
 _LIBRARIES = frozenset(
     {"ale_py", "canter", "equinox", "gymnasium", "jax", "jaxlib", "numpy", "optax", "rich"}
@@ -22,7 +22,7 @@ def report(error: BaseException) -> int:
         return 130
     if isinstance(error, CanterError):
         _say(f"canter: error: {error}", *notes)
-        return 1 if isinstance(error, NonFiniteError | StorageError) else 2
+        return 1 if isinstance(error, NonFiniteError | StorageError | WorkerError) else 2
     summary = f"{type(error).__name__}: {error}"
     if own := [entry for entry in traceback.walk_tb(error.__traceback__) if _is_users(entry[0])]:
         frames = "".join(traceback.StackSummary.extract(iter(own)).format())

@@ -67,6 +67,7 @@ def _add_train(new: Callable[..., _Parser]) -> None:
     add("--seed", metavar="S", help="default: a new one, kept in config.json")
     add("--seeds", metavar="S,S,...", help="one run for each, in turn, into DIR/seed-S")
     add("--run-dir", metavar="DIR", help="default: a new folder under runs/")
+    add("--workers", metavar="N", help="processes that step the environments (default: 0)")
     add("--eval-freq", metavar="N", help="score the agent every N steps")
     add("--eval-episodes", dest="n_eval_episodes", metavar="N", help="for each score (default: 5)")
     add("--max-seconds", metavar="S", help="stop a run after this long")

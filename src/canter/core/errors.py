@@ -67,6 +67,10 @@ class ReplayMemoryError(CanterError, MemoryError, ValueError):
     """A replay would not fit in memory."""
 
 
+class WorkerError(CanterError, RuntimeError):
+    """A worker could not start, or failed too often."""
+
+
 class ThresholdError(CanterError, AssertionError):
     """An evaluation scored no more than `reward_threshold`."""
 

@@ -42,6 +42,9 @@ class Params(NamedTuple):
     scales: Arrays = ()  # and one over its standard deviation
     others: Arrays = ()  # the learner's further vectors, such as a critic's weights
 
+    def flat(self) -> Arrays:
+        return (self.weights, *self.shifts, *self.scales, *self.others)
+
 
 class Stacking(NamedTuple):
     """How each observation is made of the last few frames."""
@@ -99,6 +102,20 @@ class Chunk(NamedTuple):
             extras=tuple(x[steps] for x in self.extras),
             infos=self.infos and self.infos[steps],
         )
+
+    @classmethod
+    def joined(cls, chunks: Sequence["Chunk"]) -> "Chunk":
+        """The same steps of several groups of slots, side by side."""
+
+        def join(parts: Sequence[Any], axis: int) -> Any:
+            if isinstance(parts[0], tuple):
+                return tuple(join(each, axis) for each in zip(*parts))
+            return None if parts[0] is None else np.concatenate(parts, axis)
+
+        observations, *columns, states, _, infos = zip(*chunks)
+        rows = infos[0] and [[info for part in row for info in part] for row in zip(*infos)]
+        steps: Any = [join(column, 1) for column in columns]
+        return cls._make([Observation(*join(observations, 1)), *steps, join(states, 0), None, rows])
 
     def to_state(self) -> State:
         arrays = {name: _tuples(value) for name, value in zip(self._fields[:-1], self)}
@@ -200,6 +217,10 @@ class Collect(NamedTuple):
     scripted_until: int = 0  # before this step a script acts in the policy's place
     scripted_steps: int = 0  # and for so many from the chunk's start
     keep_infos: bool = False
+
+    def scripted_from(self, start: int) -> int:
+        """The step at which the policy takes over, in a chunk that begins at `start`."""
+        return max(self.scripted_until, start + self.scripted_steps)
 
 
 class Update(NamedTuple):

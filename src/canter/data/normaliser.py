@@ -60,7 +60,7 @@ class Normaliser:
         self._running = self._running or [0.0] * valid.shape[1]
         returns = []
         for slot, running in enumerate(self._running):
-            steps = valid[:, slot]
+            steps, running = valid[:, slot], 0.0 if chunk.first[0, slot] else running
             for reward, end in zip(chunk.reward[steps, slot].tolist(), ended[steps, slot].tolist()):
                 running = gamma * running + reward
                 returns.append(running)

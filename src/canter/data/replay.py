@@ -1,6 +1,7 @@
 """Replay: one ring of steps, a view that says what an item is, and a selector that picks items."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,8 @@ class Replay:
                     chunk.part(at, at + most), None if errors is None else errors[at : at + most]
                 )
             return
+        if slots := ring.broken_off(chunk):
+            self.interrupt(slots)
         if not self.bootstraps_time_outs:
             chunk = chunk._replace(terminated=chunk.terminated | chunk.truncated)
         first_id = ring.head * ring.slots
@@ -88,8 +91,9 @@ class Replay:
             self.selector.drop(self._low, self._low + count)
             self._low += count
 
-    def interrupt(self) -> None:
-        if ids := self.view.admit_cut(self.ring.interrupt()):
+    def interrupt(self, slots: Sequence[int] = ()) -> None:
+        """In these slots, or in all."""
+        if ids := self.view.admit_cut(self.ring.interrupt(slots or range(self.ring.slots))):
             self._append(np.array(ids), None)
 
     def sample(self, request: Update) -> Replayed:

@@ -6,6 +6,7 @@ ended there. The newest row holds only an observation: the one that the next ste
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,13 +156,19 @@ class Ring:
         self._final[last % self.size] = self._finals.push(final, row, oldest_row)
         self._open[slot] = -1
 
-    def interrupt(self) -> list[int]:
-        """End the running episodes as a time-out would. Returns the ids of their last steps."""
+    def broken_off(self, chunk: Chunk) -> list[int]:
+        """The slots in which the chunk begins an episode, though the last one has not ended."""
+        if 1 not in (first := chunk.first[0].tobytes()):
+            return []
+        return [slot for slot, start in enumerate(self._open) if start >= 0 and first[slot]]
+
+    def interrupt(self, slots: Iterable[int]) -> list[int]:
+        """End their running episodes as a time-out would. Returns the ids of the last steps."""
         newest = (self.head - 1) * self.slots
-        lasts = [newest + slot for slot, start in enumerate(self._open) if start >= 0]
+        lasts = [newest + slot for slot in slots if self._open[slot] >= 0]
         for last in lasts:
             self._close(last, tuple(x[(last + self.slots) % self.size] for x in self._inputs))
-        self._blind.clear()
+            self._blind.pop(last % self.slots, None)
         return lasts
 
     def last_of_episode(self, ids: np.ndarray) -> np.ndarray:

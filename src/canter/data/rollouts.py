@@ -16,7 +16,7 @@ class RolloutStore:
         self._chunk: Chunk | None = None
 
     def add(self, chunk: Chunk) -> None:
-        self._chunk = chunk
+        self._chunk = chunk._replace(infos=None) if chunk.infos else chunk  # those are a listener's
 
     def ready(self) -> bool:
         return self._chunk is not None

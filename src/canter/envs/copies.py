@@ -8,9 +8,8 @@ from zlib import crc32
 
 import numpy as np
 
-from canter.core.errors import EnvError, SpaceError, brief
+from canter.core.errors import EnvError, brief
 from canter.core.records import Arrays, Chunk, State
-from canter.core.spaces import Layout
 from canter.envs import atari, snapshots
 from canter.envs.frame_stack import BadFrame
 from canter.envs.interface import (
@@ -22,8 +21,8 @@ from canter.envs.interface import (
     unpack_reset,
 )
 from canter.envs.journal import MAX_LOGGED_ACTIONS, Journal, random_state, set_random_state
-from canter.envs.slots import CURRICULUM, VALUE_ERRORS, Envs
-from canter.envs.values import read, read_flag, read_reward
+from canter.envs.stepping import CURRICULUM, Envs
+from canter.envs.values import VALUE_ERRORS, read, read_flag, read_reward
 
 _MAX_TOLD = 100_000
 
@@ -39,7 +38,7 @@ class Copies(Envs):
         self._mask_method = all(self._mask_methods)
         self._infos: list[Any] = [{} for _ in envs]
         self._curricula = [find_method(env, CURRICULUM) for env in envs]
-        self.has_curriculum = any(self._curricula)
+        self.traits = self.traits._replace(has_curriculum=any(self._curricula))
         self._games = [atari.find_game(env) for env in envs]
         self._replayed = not snapshots.is_fully_hooked(lead)
         self._hooked = [snapshots.hooked_layers(env) if self._replayed else [] for env in envs]
@@ -53,14 +52,8 @@ class Copies(Envs):
                 f"The function gave the same {self.name} object twice. With n_envs above 1 it "
                 "must make a new environment on every call."
             )
-        for slot, env in enumerate(self.envs):
-            pairs = (self.observations, env.observation_space), (self.actions, env.action_space)
-            for layout, space in pairs:
-                if not layout.matches(Layout(space, layout.role), exactly=True):
-                    raise SpaceError(
-                        f"Slot {slot} of {self.name} has the {layout.role} space {brief(space)}, "
-                        f"and slot 0 has {brief(layout.space)}. Give every copy the same spaces."
-                    )
+        for env in self.envs:
+            self.check_like(env)
 
     def _reset(self, seeds: Sequence[int] | None) -> tuple[Arrays, Sequence[Mapping[str, Any]]]:
         self._tick += 1

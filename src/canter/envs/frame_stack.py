@@ -12,8 +12,7 @@ from canter.core.errors import warn
 from canter.core.records import Arrays, Stacking
 from canter.core.spaces import Layout, Leaf, replace_leaves
 from canter.envs.interface import name_of, unpack_reset
-from canter.envs.slots import VALUE_ERRORS
-from canter.envs.values import read
+from canter.envs.values import VALUE_ERRORS, read
 
 
 class FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -16,7 +16,7 @@ from canter.envs import atari
 from canter.envs.copies import Copies
 from canter.envs.frame_stack import FrameStack
 from canter.envs.interface import check_interface, is_as_registered, old_interface, spec_id
-from canter.envs.slots import Envs
+from canter.envs.stepping import Envs
 from canter.envs.vector import GymVector, Sb3Vector
 
 _EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
@@ -81,25 +81,35 @@ def make_envs(source: Any, recipe: Recipe) -> Envs:
     lead = _make(source, recipe) if owned else source
     if vector := _as_vector(lead, recipe, owned):
         return vector
-    count = recipe.n_envs or 1
-    if count > 1 and not owned:
+    if (count := recipe.n_envs or 1) > 1 and not owned:
         raise SettingError(
             f"n_envs={count} needs several copies, and one instance cannot be copied. Pass a "
             "registered id or a function that makes the environment."
         )
-    envs = [_wrap(lead, recipe)]
-    envs += [_wrap(_make(source, recipe), recipe) for _ in range(count - 1)]
-    return Copies(envs, owned=owned)
+    return Copies([_wrap(lead, recipe), *make_copies(source, recipe, count - 1)], owned=owned)
+
+
+def make_copies(source: Any, recipe: Recipe, count: int) -> list[Any]:
+    """From an id or a function that makes one environment."""
+    envs = []
+    for _ in range(count):
+        if _is_vector(env := _make(source, recipe)):
+            raise SettingError(
+                "A worker needs a function that makes one environment, not a vector."
+            )
+        envs.append(_wrap(env, recipe))
+    return envs
+
+
+def _is_vector(env: Any) -> bool:
+    sb3s = all(hasattr(env, name) for name in ("num_envs", "step_async", "step_wait"))
+    return sb3s or isinstance(env, gymnasium.vector.VectorEnv)
 
 
 def _as_vector(env: Any, recipe: Recipe, owned: bool) -> Envs | None:
-    kind: type[GymVector | Sb3Vector]
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        kind = GymVector
-    elif all(hasattr(env, name) for name in ("num_envs", "step_async", "step_wait")):
-        kind = Sb3Vector
-    else:
+    if not _is_vector(env):
         return None
+    kind = GymVector if isinstance(env, gymnasium.vector.VectorEnv) else Sb3Vector
     if recipe.n_envs not in (None, env.num_envs):
         raise SettingError(
             f"n_envs={recipe.n_envs}, but the vector environment has {env.num_envs} slots. "

@@ -1,87 +1,71 @@
-"""`Envs`: a batch of environment slots with one meaning of reset and episode end."""
+"""`Slots`: what a model knows of its environments, wherever they run."""
 
 import abc
-import contextlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from canter.core.errors import (
-    CanterError,
-    EnvError,
-    NonFiniteError,
-    SettingError,
-    SpaceError,
-    brief,
-)
-from canter.core.records import Arrays, Chunk, Episode, Observation, State
+from canter.core.errors import SpaceError, brief
+from canter.core.records import Episode, Stacking
 from canter.core.spaces import Layout
-from canter.envs.interface import MONITORS, all_layers, class_names, find_method, name_of
-from canter.envs.masks import MaskReader
-from canter.envs.statistics import adopt_statistics, all_statistics
-from canter.envs.tally import Tally
-
-VALUE_ERRORS = (SpaceError, NonFiniteError)
-CURRICULUM = "set_training_progress"
 
 
-class Envs(abc.ABC):
-    """Steps its slots and writes checked copies of what they return into a chunk.
+class Traits(NamedTuple):
+    """Of one slot's environment."""
 
-    After step t, row t + 1 holds the observation to act on. Where an episode ended, its true
-    last observation is in row t of `final`.
-    """
+    name: str
+    observation_space: Any
+    action_space: Any
+    classes: set[str]  # the names of its own, its wrappers' and their bases
+    stacking: Stacking | None
+    constants: dict[str, float]  # as it was handed over
+    has_curriculum: bool = False
 
-    def __init__(self, env: Any, count: int, observation_space: Any, action_space: Any) -> None:
-        self.env = env  # the vector environment, or the first of the copies
-        self.name, self.count = name_of(env), count
-        self.observations = Layout(observation_space, "observation")
-        self.actions = Layout(action_space, "action")
-        self.masks = MaskReader(self.actions)
+
+class Slots(abc.ABC):
+    def __init__(self, traits: Traits, count: int) -> None:
+        self.traits, self.name, self.count = traits, traits.name, count
+        self.observations = Layout(traits.observation_space, "observation")
+        self.actions = Layout(traits.action_space, "action")
         self.use_masking: bool | None = None  # None: if the environment offers masks
         self.masked = False
         self.final_masks = False  # keep the mask of a time-out's last observation
-        self.monitored = bool(MONITORS & class_names(env))  # info["episode"] has the true totals
+        self.info_keys: Mapping[str, str] = {}
         self.steps = 0  # real steps, summed over slots
         self.finished: list[Episode] = []  # the caller empties it
-        self.tally: Tally | None = None
-        self.has_curriculum = False
-        self._mask_method = False
-        self._episodes = [0] * count
-        self._returns = [0.0] * count
-        self._lengths = [0] * count
-
-    @abc.abstractmethod
-    def _reset(self, seeds: Sequence[int] | None) -> tuple[Arrays, Sequence[Mapping[str, Any]]]:
-        """Reset every slot. Returns the observations' leaves, [B, ...], and the infos."""
-
-    @abc.abstractmethod
-    def step(self, action: Arrays, chunk: Chunk, t: int) -> None:
-        """Step every slot with its row of `action`, which holds members of the action space."""
 
     @abc.abstractmethod
     def info(self, slot: int) -> dict[str, Any]:
         """The info of the slot's last step."""
 
     @abc.abstractmethod
-    def _ask_mask(self, slot: int) -> Any:
-        """What the slot's `action_masks()` returns."""
-
-    @abc.abstractmethod
     def tell(self, progress: float, mean_return: float | None) -> None:
         """Call each environment's `set_training_progress`."""
 
-    def render(self) -> None:
-        self.env.render()
+    @abc.abstractmethod
+    def find_method(self, name: str) -> Any:
+        """The first copy's method of this name, from under any wrappers; or None."""
+
+    @abc.abstractmethod
+    def statistics(self) -> list[Any]:
+        """Those of the first copy's normalising wrappers."""
 
     @abc.abstractmethod
     def close(self) -> None:
         """Close what Canter made. What the user made stays open."""
 
-    def find_method(self, name: str) -> Any:
-        """The first copy's method of this name, from under any wrappers; or None."""
-        return find_method(self.env, name)
+    def identities(self) -> set[int]:
+        """Of its live objects in this process, to tell whether two batches share any."""
+        return set()
+
+    def check_like(self, copy: Any) -> None:
+        """Refuse a further copy with other spaces."""
+        pairs = (self.observations, copy.observation_space), (self.actions, copy.action_space)
+        for layout, space in pairs:
+            if not layout.matches(Layout(space, layout.role), exactly=True):
+                raise SpaceError(
+                    f"A copy of {self.name} has the {layout.role} space {brief(space)}, and slot 0 "
+                    f"has {brief(layout.space)}. Give every copy the same spaces."
+                )
 
     def check_spaces(self, observations: Layout, actions: Layout, *, exactly: bool) -> None:
         """Refuse a model that was made for other spaces. Actions must always match exactly."""
@@ -93,110 +77,3 @@ class Envs(abc.ABC):
                     f"was made for {brief(ours.space)}. Use the environment and wrappers that "
                     "it learnt on."
                 )
-
-    def identities(self) -> set[int]:
-        """Of the live objects under it, to tell whether two `Envs` share any."""
-        return set(map(id, all_layers(self.env)))
-
-    def get_state(self) -> State:
-        """What brings the running episodes back, or failing that the wrappers' statistics."""
-        return {"statistics": all_statistics(self.env)}
-
-    def set_state(self, state: State) -> bool:
-        """Bring back the running episodes; returns whether that worked exactly."""
-        adopt_statistics(self.env, state.get("statistics", []))
-        return False
-
-    def start(self, seeds: Sequence[int] | None) -> Chunk:
-        """Begin a new episode in every slot. Returns a chunk of one step, ready to fill."""
-        self._returns, self._lengths = [0.0] * self.count, [0] * self.count
-        if self.tally:
-            self.tally.restart()
-        leaves, infos = self._reset(seeds)
-        offered = self.masks.size > 0 and (
-            self._mask_method or any("action_mask" in info for info in infos)
-        )
-        if self.use_masking and not offered:
-            raise SettingError(
-                f"use_masking=True, but {self.name} offers no mask. It needs discrete actions, "
-                'and an action_masks() method or info["action_mask"] from reset() and step().'
-            )
-        self.masked = offered and self.use_masking is not False
-        chunk = self.allocate(1)
-        chunk.first[0] = True
-        for column, leaf in zip(chunk.observation.leaves, leaves):
-            column[0] = leaf
-        if self.masked:
-            for slot, info in enumerate(infos):
-                chunk.observation.mask[0, slot] = self._mask(slot, info)
-        return chunk
-
-    def allocate(self, steps: int) -> Chunk:
-        shape = (steps, self.count)
-        mask = np.ones((steps + 1, self.count, self.masks.size), bool) if self.masked else None
-        final_mask = () if mask is None or not self.final_masks else (mask[1:].copy(),)
-        return Chunk(
-            observation=Observation(self.observations.zeros(steps + 1, self.count), mask),
-            first=np.zeros((steps + 1, self.count), bool),
-            action=self.actions.zeros(*shape),
-            reward=np.zeros(shape),
-            terminated=np.zeros(shape, bool),
-            truncated=np.zeros(shape, bool),
-            valid=np.ones(shape, bool),
-            final=self.observations.zeros(*shape) + final_mask,
-        )
-
-    def _mask(self, slot: int, info: Mapping[str, Any]) -> np.ndarray:
-        if not self._mask_method and "action_mask" not in info:
-            raise self._locate(slot, EnvError('an info without its "action_mask"'))
-        mask = self._ask_mask(slot) if self._mask_method else info["action_mask"]
-        try:
-            return self.masks.read(mask)
-        except SpaceError as error:
-            raise self._locate(slot, error) from None
-
-    def _keep_final_mask(self, chunk: Chunk, t: int, slot: int, *, reset: bool = False) -> None:
-        """A time-out bootstraps from the legal actions. Where unknown, they are the last step's."""
-        if self.masked and self.final_masks:
-            chunk.final[-1][t, slot] = chunk.observation.mask[t, slot]
-            if not chunk.terminated[t, slot] and not (reset and self._mask_method):
-                with contextlib.suppress(EnvError, SpaceError):
-                    chunk.final[-1][t, slot] = self._mask(slot, self.info(slot))
-
-    def _refuse_late_mask(self) -> None:
-        if self.use_masking is None and self.masks.size:
-            raise EnvError(
-                f'{self.name} gives info["action_mask"] from step() but not from reset(). Return '
-                "it from both, or pass use_masking=False to learn without it."
-            )
-
-    def _end_episode(self, slot: int, info: Mapping[str, Any], terminated: bool) -> None:
-        reward, length = self._returns[slot], self._lengths[slot]
-        self._returns[slot], self._lengths[slot] = 0.0, 0
-        self._episodes[slot] += 1
-        if self.monitored and "episode" not in info and terminated and "lives" in info:
-            return  # a life is lost, and the game goes on
-        if self.monitored and "episode" in info:
-            reward, length = float(info["episode"]["r"]), int(info["episode"]["l"])
-        success = info.get("is_success")
-        success = None if success is None else float(np.mean(success))
-        numbers = self.tally.end_episode(slot, info) if self.tally else None
-        self.finished.append(Episode(slot, reward, length, success, numbers))
-
-    def _count_info(self, slot: int, info: Mapping[str, Any]) -> None:
-        assert self.tally is not None
-        try:
-            self.tally.add(slot, info)
-        except EnvError as error:
-            raise self._locate(slot, error) from None
-
-    def _locate(self, slot: int | None, error: CanterError) -> CanterError:
-        """Turn the phrase of a failed check into a message that says who and when."""
-        who, when = self.name, f"at step {self.steps:,}"
-        if slot is not None:
-            who = f"Slot {slot} of {self.name}"
-            when += f" (episode {self._episodes[slot] + 1:,})"
-        fix = "Fix the environment"
-        if isinstance(error, SpaceError):
-            fix += " or its declared space"
-        return type(error)(f"{who}, {when}, returned {error}. {fix}.")

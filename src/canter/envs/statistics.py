@@ -56,9 +56,9 @@ def adopt_statistics(env: Any, saved: list[tuple[str, State]]) -> None:
 
 
 @contextlib.contextmanager
-def frozen_like(env: Any, model_env: Any) -> Iterator[None]:
-    """Have `env` normalise as `model_env` now does, and learn no statistics meanwhile."""
-    adopt_statistics(env, all_statistics(model_env))
+def frozen_at(env: Any, statistics: list[tuple[str, State]]) -> Iterator[None]:
+    """Have `env` normalise with these, and learn none meanwhile."""
+    adopt_statistics(env, statistics)
     with contextlib.ExitStack() as stack:
         for layer in filter(normalises, all_layers(env)):
             switch = _SWITCHES[type(layer).__name__]

@@ -51,9 +51,6 @@ class Tally:
             for name, (key, total, count, last) in running.items()
         }
 
-    def restart(self) -> None:
-        self._running = [{} for _ in self._running]
-
     def get_state(self) -> State:
         return {"running": copy.deepcopy(self._running), "unseen": list(self._unseen)}
 

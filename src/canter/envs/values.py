@@ -12,6 +12,7 @@ from canter.core.errors import NonFiniteError, SpaceError, brief
 from canter.core.records import Arrays
 from canter.core.spaces import Layout, Leaf
 
+VALUE_ERRORS = (SpaceError, NonFiniteError)
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 

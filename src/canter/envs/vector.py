@@ -16,8 +16,16 @@ from canter.envs.interface import (
     name_of,
     unpack_reset,
 )
-from canter.envs.slots import CURRICULUM, VALUE_ERRORS, Envs
-from canter.envs.values import FLOAT32_MAX, all_true, numeric, read, read_flags, read_reward
+from canter.envs.stepping import CURRICULUM, Envs
+from canter.envs.values import (
+    FLOAT32_MAX,
+    VALUE_ERRORS,
+    all_true,
+    numeric,
+    read,
+    read_flags,
+    read_reward,
+)
 
 
 class _Batched(Envs):
@@ -104,7 +112,7 @@ class GymVector(_Batched):
             self.monitored |= any(all(inner.call("has_wrapper_attr", mark)) for mark in marks)
         else:
             self._mask_method = callable(getattr(inner, "action_masks", None))
-        self.has_curriculum = self.find_method(CURRICULUM) is not None
+        self.traits = self.traits._replace(has_curriculum=self.find_method(CURRICULUM) is not None)
         self._infos: dict[str, Any] = {}
         self._filling = np.zeros(self.count, bool)
         arguments = getattr(getattr(inner, "spec", None), "kwargs", {})
@@ -195,7 +203,9 @@ class Sb3Vector(_Batched):
         super().__init__(env, env.num_envs, env.observation_space, env.action_space)
         self._owned = owned
         self._mask_method = hasattr(env, "has_attr") and env.has_attr("action_masks")
-        self.has_curriculum = hasattr(env, "has_attr") and env.has_attr(CURRICULUM)
+        self.traits = self.traits._replace(
+            has_curriculum=hasattr(env, "has_attr") and env.has_attr(CURRICULUM)
+        )
         self._infos: Sequence[dict[str, Any]] = [{}] * self.count
 
     def _reset(self, seeds: Sequence[int] | None) -> tuple[Arrays, Sequence[Mapping[str, Any]]]:

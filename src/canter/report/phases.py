@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from canter.core.records import State
 
 _ADVICE = {
-    "environment": "Profile its step and reset, or use a natively vectorised environment.",
+    "environment": "Profile its step and reset, or spread the copies over more workers.",
     "acting": "Raise n_envs, so that one forward pass serves more steps, or shrink the network.",
     "updating": "Try fewer and larger minibatches (batch_size, n_epochs, gradient_steps), or a "
     "smaller network.",

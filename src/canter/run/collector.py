@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,7 @@ from canter.core.errors import NonFiniteError
 from canter.core.protocols import Policy
 from canter.core.records import Chunk, Collect, Noise, Observation, Params, Progress, State
 from canter.envs.actions import action_decoder
-from canter.envs.slots import Envs
-from canter.run.forward import Forward
+from canter.envs.stepping import Envs
 from canter.run.scripts import Script
 
 
@@ -24,17 +23,37 @@ class Watch:
 
     def __init__(self) -> None:
         self.wake_at = math.inf  # from this step on, the loop yields after each one
+        self.reads_infos = False
         self.seconds = {"environment": 0.0, "updating": 0.0}
 
 
+def example_inputs(policy: Policy, chunk: Chunk) -> tuple:
+    """What `policy.act` takes after the params, for this chunk's slots."""
+    (leaves, mask), slots = chunk.observation, chunk.first.shape[1]
+    cast = tuple(x[0].astype(dtype) for x, dtype in zip(leaves, policy.input_dtypes))
+    noise = tuple(np.zeros((slots, *each.shape), np.float32) for each in policy.noise)
+    observation = Observation(cast, None if mask is None else mask[0])
+    return policy.initial_state(slots), observation, chunk.first[0], noise
+
+
 class Collector:
-    def __init__(self, envs: Envs, policy: Policy, seed: int, starts: int, device: Any) -> None:
-        """Resets the environments. `starts` counts the collectors before this one."""
-        self._envs, self._policy, self._device = envs, policy, device
+    def __init__(
+        self,
+        envs: Envs,
+        policy: Policy,
+        seed: int,
+        path: tuple[int, ...],
+        compile_: Callable[[Params, tuple], Any],
+    ) -> None:
+        """Resets the environments.
+
+        `path` sets its seeds apart from earlier collectors'. `compile_` makes a `Forward`.
+        """
+        self._envs, self._policy, self._compile = envs, policy, compile_
         self._decode = action_decoder(envs.actions)
-        slots = range(envs.count)
-        self._generators = [seeds.generator(seed, seeds.Stream.NOISE, i, starts) for i in slots]
-        env_seeds = [seeds.derive(seed, seeds.Stream.ENVIRONMENT, i, starts) for i in slots]
+        slots = range(envs.first_slot, envs.first_slot + envs.count)
+        self._generators = [seeds.generator(seed, seeds.Stream.NOISE, i, *path) for i in slots]
+        env_seeds = [seeds.derive(seed, seeds.Stream.ENVIRONMENT, i, *path) for i in slots]
         self.chunk = envs.start(env_seeds)
         self.filled = 0  # steps taken in the chunk, and so the row of the present observation
         self.complete = False  # the step last yielded at is its rollout's last
@@ -43,7 +62,7 @@ class Collector:
         # For each of the policy's noises, [draw, slot, ...]
         self._noise = [np.zeros((1, envs.count, *n.shape), np.float32) for n in policy.noise]
         self._hold = 1  # the steps that a draw for the rollout lasts
-        self._forward: Forward | None = None
+        self._forward: Any = None
 
     def fill(
         self, job: Collect, params: Params, progress: Progress, script: Script, watch: Watch
@@ -60,7 +79,7 @@ class Collector:
         extras_at = state_at + len(self._state)
         envs.steps, episodes, scripted_until = progress.steps, job.episodes, job.scripted_until
         if job.scripted_steps > 0:
-            scripted_until = envs.steps - int(chunk.valid[:at].sum()) + job.scripted_steps
+            scripted_until = job.scripted_from(envs.steps - int(chunk.valid[:at].sum()))
         clock, seconds = time.perf_counter, watch.seconds
         for t, inputs in zip(range(at, len(chunk.reward)), zip(*columns, *noise)):
             if episodes and progress.rollout_episodes >= episodes:
@@ -113,14 +132,9 @@ class Collector:
                 present[slot] = noise.draw([self._generators[slot]], 1)[0, 0]
             yield present
 
-    def _compiled(self, params: Params) -> Forward:
+    def _compiled(self, params: Params) -> Any:
         if self._forward is None:
-            policy, (leaves, mask) = self._policy, self.chunk.observation
-            cast = tuple(x[0].astype(dtype) for x, dtype in zip(leaves, policy.input_dtypes))
-            noise = [draws[0] for draws in self._noise]
-            observation = Observation(cast, None if mask is None else mask[0])
-            inputs = (self._state, observation, self.chunk.first[0], tuple(noise))
-            self._forward = Forward(policy.act, params, inputs, self._device)
+            self._forward = self._compile(params, example_inputs(self._policy, self.chunk))
         return self._forward
 
     def _begin(self, job: Collect, params: Params) -> None:
@@ -164,7 +178,7 @@ class Collector:
     def set_state(self, state: State) -> bool:
         """Returns False, and is then of no further use, if the episodes cannot be brought back."""
         chunk = Chunk.from_state(state["chunk"])
-        if (chunk.observation.mask is not None) != self._envs.masked:
+        if "envs" not in state or (chunk.observation.mask is not None) != self._envs.masked:
             return False
         if not self._envs.set_state(state["envs"]):
             return False

@@ -31,7 +31,10 @@ class Forward:
         )
         traced = self._jitted.trace(*arrays).jaxpr
         self.results = traced.out_avals
-        self._lowered = lower(traced, self._bound)
+        self.lowered = lower(traced, self._bound)
+        read = {id(var) for equation in traced.eqns for var in equation.invars}
+        others = traced.jaxpr.invars[self._bound - len(params.others) : self._bound]
+        self.others_read = [id(var) in read for var in others]
         self._cuts = _layer_ends(traced) if arrays[0].size > _LARGE else []
         if self._cuts:
             whole, count = self._jitted, len(self._cuts) + 1
@@ -39,11 +42,11 @@ class Forward:
 
     @property
     def in_numpy(self) -> bool:
-        return self._lowered is not None
+        return self.lowered is not None
 
     def bind(self, params: Params) -> Callable[..., Arrays]:
-        bound = (params.weights, *params.shifts, *params.scales, *params.others)
-        return self._lowered(*bound) if self._lowered else self._bind_compiled(bound)
+        bound = params.flat()
+        return self.lowered(*bound) if self.lowered else self._bind_compiled(bound)
 
     def _bind_compiled(self, bound: Arrays) -> Callable[..., Arrays]:
         bound = (*np.split(bound[0], self._cuts), *bound[1:])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import time
 from collections.abc import Callable, Generator
 from typing import Any
@@ -14,8 +15,11 @@ from canter.core.errors import NonFiniteError, warn
 from canter.core.protocols import Algorithm, LearnerState, Store
 from canter.core.records import Arrays, Collect, Params, Progress, State, Update
 from canter.data.normaliser import Normaliser
-from canter.envs.slots import Envs
+from canter.envs.slots import Slots
+from canter.envs.stepping import Envs
 from canter.run.collector import Collector, Watch
+from canter.run.forward import Forward
+from canter.run.gatherer import Gatherer
 from canter.run.scripts import Script
 
 
@@ -44,7 +48,7 @@ class Trainer:
         self.script, self.seed, self.device = script, seed, device
         self.progress = Progress()
         self.metrics: Callable[[], dict[str, float]] = dict  # of the last update
-        self.collector: Collector | None = None
+        self.collector: Collector | Gatherer | None = None
         self._starts = 0
         self._saved_collector: State | None = None  # loaded, and waiting for environments
         self._optimiser: Arrays | None = None
@@ -88,7 +92,7 @@ class Trainer:
         if self.normaliser:
             self.normaliser.restart()
 
-    def attach(self, envs: Envs, *, replay: bool) -> None:
+    def attach(self, envs: Slots, *, replay: bool) -> None:
         """Have episodes running in `envs`: the present ones, the saved ones, or new ones."""
         if self.collector:
             return
@@ -101,8 +105,9 @@ class Trainer:
             warn(
                 f"The episodes that were running in {envs.name} could not be played back, so "
                 "new ones start. All that was learnt is kept, but the run will differ from one "
-                "that never stopped. An exact resume needs plain copies, not a vector environment, "
-                "that depend only on np_random and the actions or have get_state and set_state."
+                "that never stopped. An exact resume needs the same workers, and plain copies (no "
+                "vector) that depend only on np_random and the actions or have get_state and "
+                "set_state."
             )
         self.leave_episodes()
         self.collector = self._new_collector(envs, self._starts)
@@ -115,8 +120,12 @@ class Trainer:
     def _collector_state(self) -> State | None:
         return self.collector.get_state() if self.collector else self._saved_collector
 
-    def _new_collector(self, envs: Envs, starts: int) -> Collector:
-        return Collector(envs, self.algorithm.behaviour, self.seed, starts, self.device)
+    def _new_collector(self, envs: Any, starts: int) -> Collector | Gatherer:
+        policy = self.algorithm.behaviour
+        compile_ = functools.partial(Forward, policy.act, device=self.device)
+        if isinstance(envs, Envs):
+            return Collector(envs, policy, self.seed, (starts,), compile_)
+        return Gatherer(envs, policy, self.seed, (starts,), compile_, self.params)
 
     def run(self, watch: Watch) -> Generator[Event, None, None]:
         """Go on until the plan is done. A listener stops the run by no longer iterating."""

@@ -1,0 +1,77 @@
+"""Messages between a run and a worker that it started. Their large arrays go by shared memory.
+
+The two sides speak in turn, so one area serves both. It has no name, and so cannot outlive them.
+"""
+
+import contextlib
+import mmap
+import os
+import pickle
+import tempfile
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+
+_HEADER = 64  # bytes, for the worker's pulse
+_SMALL = 4096  # bytes; smaller arrays cost less inside the message
+
+
+def new_area() -> int:
+    if hasattr(os, "memfd_create"):  # which /dev/shm's size does not limit
+        area = os.memfd_create("canter")
+    else:
+        with tempfile.TemporaryFile() as file:
+            area = os.dup(file.fileno())
+    os.ftruncate(area, _HEADER)
+    return area
+
+
+class Channel:
+    def __init__(self, socket: int, area: int) -> None:
+        self.connection, self._area = Connection(socket), area
+        # The slot whose environment is being called, and since when; or 0 for the latter.
+        self.pulse = memoryview(mmap.mmap(area, _HEADER)).cast("d")
+        self._memory = mmap.mmap(area, _HEADER)
+
+    def send(self, message: Any) -> None:
+        parts: list[memoryview] = []
+
+        def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < _SMALL:
+                return True
+            parts.append(buffer.raw())
+            return False
+
+        text = cloudpickle.dumps(message, 5, keep_inside)
+        sizes, at = [part.nbytes for part in parts], _HEADER
+        try:
+            self._grow(_HEADER + sum(sizes))
+        except OSError:  # no memory to share: the socket is slower, and has no limit
+            text, parts, sizes = cloudpickle.dumps(message, 5), [], []
+        for part in parts:
+            self._memory[at : at + part.nbytes] = part
+            at += part.nbytes
+        self.connection.send((text, sizes))
+
+    def _grow(self, size: int) -> None:
+        if size > os.fstat(self._area).st_size:
+            if hasattr(os, "posix_fallocate"):  # fails now, where a later write would crash
+                os.posix_fallocate(self._area, 0, size)
+            else:
+                os.ftruncate(self._area, size)
+        if size > len(self._memory):
+            self._memory = mmap.mmap(self._area, size)
+
+    def receive(self) -> Any:
+        (text, sizes), parts, at = self.connection.recv(), [], _HEADER
+        self._grow(_HEADER + sum(sizes))
+        for size in sizes:
+            parts.append(bytearray(memoryview(self._memory)[at : at + size]))
+            at += size
+        return pickle.loads(text, buffers=parts)
+
+    def close(self) -> None:
+        self.connection.close()
+        with contextlib.suppress(OSError):
+            os.close(self._area)
