@@ -20,6 +20,7 @@ from benchmarks.tasks import BitFlip
 from canter.cli.main import main
 from canter.core.records import Update
 from canter.run import channel, workers
+from tests.algos.test_off_policy_probes import IMAGE
 from tests.api.test_saving import Encoder
 from tests.environments import Counter, Faulty, InfoMasked, Sampled, box
 from tests.models import same_weights, small, weights
@@ -65,6 +66,7 @@ def test_no_step_is_lost_doubled_or_reordered_and_seeds_go_by_slot(algorithm):
         ("PPO", InfoMasked, {"policy": "MlpLstmPolicy", "info_keys": None}),
         ("PPO", "CartPole-v1", {"policy_kwargs": {"features_extractor_class": Encoder}}),
         ("PPO", "CartPole-v1", {"policy_kwargs": {"activation_fn": "gelu"}}),  # which needs JAX
+        ("DQN", lambda: Sampled(IMAGE), {"policy": "CnnPolicy", "param_noise": True}),
         ("DQN", "CartPole-v1", {"train_freq": (1, "episode"), "learning_starts": 10}),
         ("DQN", "CartPole-v1", {"train_freq": 1, "prefill": lambda _: 1, "learning_starts": 5}),
         ("DQN", BitFlip, {"policy": "auto", "replay_buffer_class": canter.HerReplayBuffer}),

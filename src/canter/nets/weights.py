@@ -22,6 +22,10 @@ class Packing(Generic[Module]):
         self._ends = list(itertools.accumulate(array.size for _, array in named))
         self.initial = self.pack(dict(zip(self.shapes, (array for _, array in named))))
 
+    def __reduce__(self) -> Any:
+        """For a worker. Equinox's tree structures do not survive a pickle, and its modules do."""
+        return Packing, (self.module(self.initial),)
+
     def arrays(self, flat: Any) -> list[Any]:
         split: Any = np.split if isinstance(flat, np.ndarray) else jax.numpy.split
         parts = split(flat, self._ends[:-1])
