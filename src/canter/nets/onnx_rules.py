@@ -101,6 +101,7 @@ def _apply(graph: Graph, equation: Any, operands: list[Value]) -> list[Value]:
         is_byte = isinstance(x.dtype, np.dtype) and x.dtype.kind in "iu" and x.dtype.itemsize == 1
         if x.dtype not in _COMPUTABLE and not (is_byte and name in _MOVES):
             raise _Unsupported(f"on {x.dtype}")
+    params = {key: value for key, value in params.items() if key != "accuracy"}  # a hint to XLA
     found = _RULES[name](graph, results[0].shape, *operands, **params)
     return [
         graph.cast(x._replace(shape=result.shape) if isinstance(x, Tensor) else x, result.dtype)
@@ -447,7 +448,9 @@ def _branch(graph: Graph, shape: Shape, index: Value, *operands: Value, **params
 @_rule("scan")
 def _unroll(graph: Graph, shape: Shape, *operands: Value, **params: Any) -> list[Value]:
     """One copy of the body for each step."""
-    length, fixed, carried = params["length"], params["num_consts"], params["num_carry"]
+    length, fixed, carried = params["length"], params.get("num_consts"), params.get("num_carry")
+    if fixed is None or carried is None:  # JAX 0.12 keeps the three groups as a tree
+        fixed, carried, _ = map(len, params["ft_in"].unpack())
     if not is_fixed(length):
         raise _Unsupported("over the rows of the batch")
     carry, steps = operands[fixed : fixed + carried], []
