@@ -39,7 +39,25 @@ def measured(module, file):
     return "\n\n".join([module.report(cases), *(f"Measured with: {m}." for m in sorted(machines))])
 
 
+def headline():
+    names = {
+        "ppo-cartpole": "PPO, CartPole",
+        "ppo-halfcheetah": "PPO, HalfCheetah",
+        "a2c-cartpole": "A2C, CartPole",
+        "dqn-cartpole": "DQN, CartPole",
+        "sac-pendulum": "SAC, Pendulum",
+        "dqn-pong": "DQN, Pong",
+    }
+    cases = Results(RESULTS / "speed.json").cases
+    speeds = [
+        [speed.middle(cases[name]["runs"], "speed", library=key) for key in ("canter", "sb3")]
+        for name in names
+    ]
+    return table(list(names.values()), [[f"{ours / theirs:.1f}x" for ours, theirs in speeds]])
+
+
 TABLES = {
+    "headline": headline,
     "run": lambda: settings(default=RunSettings),
     "on-policy": lambda: settings(PPO=PPOConfig, A2C=A2CConfig),
     "off-policy": lambda: settings(DQN=DQNConfig, SAC=SACConfig, TD3=TD3Config, DDPG=DDPGConfig),
