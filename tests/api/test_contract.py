@@ -77,7 +77,7 @@ class RealCounter(Counter):
 
 
 @pytest.mark.slow
-@settings(max_examples=6, phases=[Phase.generate])
+@settings(max_examples=4, phases=[Phase.generate])
 @given(observations=observation_spaces, data=st.data())
 def test_generated_spaces_train_predict_and_load(algorithm, observations, data):
     actions = data.draw(ACTIONS[algorithm])

@@ -185,5 +185,5 @@ def test_a_preset_that_cannot_apply_says_so(env, message):
 
 @pytest.mark.parametrize(("name", "env"), [(a, env) for a in ALGORITHMS for env in presets(a)])
 def test_every_preset_builds(name, env):
-    source = "PongNoFrameskip-v4" if env == "atari" else env
+    source = "Pendulum-v1" if env == "HalfCheetah-v5" else env  # MuJoCo is an extra
     assert ALGORITHMS[name]("auto", source, preset=env).preset == env
