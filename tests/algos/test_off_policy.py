@@ -259,6 +259,7 @@ def test_parameter_noise_holds_for_an_episode_in_each_slot():
     assert len(np.unique(firsts.round(5))) == len(firsts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sigma", "factor"), [(1e-5, 1.01), (10, 1 / 1.01)])
 @pytest.mark.parametrize("algorithm", ["DQN", "TD3"])
 def test_sigma_grows_below_the_target_distance_and_shrinks_above(algorithm, sigma, factor):

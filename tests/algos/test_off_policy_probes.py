@@ -16,7 +16,9 @@ BUSY = {"gradient_steps": 16, "batch_size": 32, "learning_rate": "lin_0.01"}
 OFFSET = box(1, low=100, high=104)
 
 
-@pytest.mark.parametrize("algorithm", ["DQN", "SAC", "TD3", "DDPG"])
+@pytest.mark.parametrize(
+    "algorithm", ["DQN", *(pytest.param(x, marks=pytest.mark.slow) for x in ("SAC", "TD3", "DDPG"))]
+)
 @pytest.mark.parametrize(
     ("flags", "value"),
     [((False, True), 0.8), ((True, False), 0), ((True, True), 0)],

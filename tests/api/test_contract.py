@@ -32,7 +32,10 @@ from tests.models import (
     weights,
 )
 
-pytestmark = pytest.mark.parametrize("algorithm", SMALL)
+QUICK = "PPO", "DQN"
+pytestmark = pytest.mark.parametrize(
+    "algorithm", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in SMALL]
+)
 
 ACTIONS = {
     **dict.fromkeys(ON_POLICY, action_spaces),
