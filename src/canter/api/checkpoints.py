@@ -60,7 +60,7 @@ class Checkpoints:
             with _going_on(), self._session.phases.timing("saving"):
                 archive.write(self._folder.best, model_state(self._model) | about)
                 self._best = score
-                self._announce(self._folder.best, "best")
+                self._model._announce(self._folder.best, "best")
 
     def _offer_by_training(self) -> None:
         if self._session.options.eval_freq is None:
@@ -69,7 +69,7 @@ class Checkpoints:
     def periodic(self) -> None:
         self._offer_by_training()
         with _going_on():
-            self._announce(self._write(), "checkpoint")
+            self._model._announce(self._write(), "checkpoint")
 
     def stopped(self, *, announce: bool) -> None:
         path = self._write()
@@ -82,7 +82,7 @@ class Checkpoints:
         """The model comes first: of all these files it matters most, should the disk fill."""
         with self._session.phases.timing("saving"):
             archive.write(self._folder.model, model_state(self._model))
-            self._announce(self._folder.model, "final")
+            self._model._announce(self._folder.model, "final")
         self._offer_by_training()
         if finished:
             with _going_on():
@@ -102,9 +102,6 @@ class Checkpoints:
 
     def _resume_command(self) -> str:
         return run_record.resume_command(self._model, self._session.options)
-
-    def _announce(self, path: Path, kind: str) -> None:
-        self._session.logs.model_saved(path, kind, self._model.num_timesteps)
 
     def _write(self, finished: bool = False) -> Path:
         """The replay, then the model; only then is anything older deleted."""

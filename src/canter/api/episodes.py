@@ -11,7 +11,7 @@ from canter.api.stored_settings import absent
 from canter.core import errors, seeds
 from canter.core.errors import SettingError, UsageError
 from canter.core.records import Episode
-from canter.envs.interface import class_names, is_bare, time_limit
+from canter.envs.interface import is_bare, time_limit
 from canter.envs.make import Recipe, is_instance, kept_kwargs, make_envs
 from canter.envs.stepping import Envs
 from canter.envs.values import VALUE_ERRORS, read
@@ -72,7 +72,7 @@ def _protect_training(model: "Model", envs: Envs, beside_training: bool) -> None
 
 
 def check_rewards(envs: Envs) -> None:
-    if not envs.monitored and _CHANGE_REWARDS & class_names(envs.env):
+    if not envs.monitored and _CHANGE_REWARDS & envs.traits.classes:
         errors.warn(
             f"A wrapper changes the rewards of {envs.name}, so these are not its true returns. "
             "Evaluate without it, or put RecordEpisodeStatistics or Monitor inside it."

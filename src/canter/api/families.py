@@ -18,6 +18,7 @@ from canter.core.errors import (
 from canter.core.spaces import Layout, space_from_state
 from canter.data.hindsight import Hindsight
 from canter.envs.slots import Slots
+from canter.envs.statistics import NORMALISERS
 from canter.envs.stepping import Envs
 from canter.run import archive
 from canter.run.folder import check_path
@@ -120,12 +121,9 @@ class OffPolicyModel(Model):
 
 
 def _check_wrappers(envs: Slots, *, hindsight: bool) -> None:
-    fixes = {
-        "NormalizeObservation": "Use normalize=True in its place",
-        "NormalizeReward": "Use normalize=True in its place",
-        "VecNormalize": "Use normalize=True in its place",
-        **({"VecFrameStack": "Remove it"} if hindsight else {}),
-    }
+    fixes = dict.fromkeys(NORMALISERS, "Use normalize=True in its place")
+    if hindsight:
+        fixes["VecFrameStack"] = "Remove it"
     for name in sorted(fixes.keys() & envs.traits.classes):
         if hindsight:
             raise SettingError(

@@ -118,19 +118,21 @@ def _saved_env(saved: SavedModel, run_dir: Any) -> str:
     return saved.env_id
 
 
+def _changes(then: dict[str, Any], now: dict[str, Any]) -> str:
+    return "; ".join(f"{k} was {then[k]} and is {x}" for k, x in now.items() if then.get(k, x) != x)
+
+
 def _say_what_was_changed(model: Model, then: dict[str, float]) -> None:
-    now = model._constants
-    if changes := [f"{k} was {then[k]} and is {x}" for k, x in now.items() if then.get(k, x) != x]:
+    if changes := _changes(then, model._constants):
         warn(
-            f"{model._env_id} was made again from its id, and its {'; '.join(changes)}. If you had "
+            f"{model._env_id} was made again from its id, and its {changes}. If you had "
             "changed it, pass it again: canter.resume(run_dir, env=...)."
         )
 
 
 def _say_what_differs(model: Model, then: dict[str, Any], episodes: Any) -> None:
-    now = run_record.machine(model)
-    if changes := [f"{k} was {then[k]} and is {x}" for k, x in now.items() if then.get(k, x) != x]:
-        warn(f"This resume may not be exact to the last bit: {'; '.join(changes)}.")
+    if changes := _changes(then, run_record.machine(model)):
+        warn(f"This resume may not be exact to the last bit: {changes}.")
     if not model.replay_episodes:
         warn("With replay_episodes=False new episodes start, so this resume is not exact.")
     elif episodes is None:

@@ -38,10 +38,6 @@ class Pool:
     def take(self, numbers: np.ndarray) -> list[np.ndarray]:
         return [column[numbers % len(column)] for column in self._columns]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(column.nbytes for column in self._columns)
-
     def get_state(self) -> State:
         owners = np.array(self._owners, np.int64)
         return {"columns": list(self._columns), "owners": owners, "count": self._count}

@@ -38,9 +38,13 @@ def _is_hooked(layer: Any) -> bool:
     return True
 
 
+def _has_own_state(layer: Any) -> bool:
+    return _is_hooked(layer) or normalises(layer)
+
+
 def hooked_layers(env: Any) -> list[Any]:
     """Those that can give and take their state."""
-    return [layer for layer in layers(env) if _is_hooked(layer) or normalises(layer)]
+    return list(filter(_has_own_state, layers(env)))
 
 
 def is_fully_hooked(env: Any) -> bool:
@@ -62,7 +66,7 @@ def set_own_state(layer: Any, state: Any) -> None:
 def snapshot(env: Any) -> State:
     parts: list[State] = []
     for layer in layers(env):
-        if _is_hooked(layer) or normalises(layer):
+        if _has_own_state(layer):
             parts.append({"own": own_state(layer)})
         elif (names := _REMEMBERED.get(type(layer).__name__)) is not None:
             values = copy.deepcopy([getattr(layer, name) for name in names])
@@ -75,8 +79,7 @@ def snapshot(env: Any) -> State:
 def restore(env: Any, state: State) -> bool:
     """False if a layer with no hooks then differs from what it was."""
     own, parts = list(layers(env)), state["layers"]
-    hooked = list(map(id, hooked_layers(env)))
-    if [id(layer) in hooked for layer in own] != ["own" in part for part in parts]:
+    if list(map(_has_own_state, own)) != ["own" in part for part in parts]:
         return False
     for layer, part in zip(own[::-1], parts[::-1]):
         if "own" in part:

@@ -14,11 +14,12 @@ _SWITCHES = {
     "NormalizeReward": "update_running_mean",
     "VecNormalize": "training",
 }
+NORMALISERS = frozenset(_SWITCHES)
 _KEPT = ("obs_rms", "ret_rms", "return_rms", "discounted_reward")
 
 
 def normalises(layer: Any) -> bool:
-    return type(layer).__name__ in _SWITCHES
+    return type(layer).__name__ in NORMALISERS
 
 
 def get_statistics(layer: Any) -> State:

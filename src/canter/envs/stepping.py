@@ -36,7 +36,7 @@ class Envs(Slots):
         about = class_names(env), find_stacking(env), constants(env)
         super().__init__(Traits(name_of(env), observation_space, action_space, *about), count)
         self.masks = MaskReader(self.actions)
-        self.monitored = bool(MONITORS & class_names(env))  # info["episode"] has the true totals
+        self.monitored = bool(MONITORS & self.traits.classes)  # info["episode"] has the true totals
         self.first_slot = 0  # its number among all the run's
         self.tally: Tally | None = None
         self._mask_method = False

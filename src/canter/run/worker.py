@@ -4,7 +4,6 @@ It loads JAX only for a policy that NumPy cannot run.
 """
 
 import contextlib
-import copy
 import os
 import pickle
 import sys
@@ -111,7 +110,7 @@ class Worker:
     def collect(self, job: Collect, params: Params, progress: Progress) -> Collected:
         collector, envs, watch, ended = self._collector, self.envs, Watch(), []
         watch.wake_at, envs.finished = 0, []
-        for _ in collector.fill(job, params, copy.copy(progress), self._script, watch):
+        for _ in collector.fill(job, params, progress, self._script, watch):
             while envs.finished:
                 episode = envs.finished.pop(0)
                 episode = episode._replace(slot=envs.first_slot + episode.slot)
