@@ -93,6 +93,10 @@ class Initialiser:
 
 @jax.custom_vjp
 def _product(x: Array, weight: Array) -> Array:
+    rows = x.shape[0]
+    if len(weight) <= 4 and isinstance(rows, int) and rows * weight.shape[1] >= 2**15:
+        # A sum of outer products fuses with the bias and activation: one pass over memory, not two.
+        return sum((x[..., i, None] * row for i, row in enumerate(weight)), jnp.float32(0))
     return x @ weight
 
 
@@ -106,7 +110,7 @@ def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Arr
     return cotangent @ weight.T, jax.lax.optimization_barrier(inputs.T) @ outputs
 
 
-_product.defvjp(lambda x, weight: (x @ weight, (x, weight)), _product_backward)
+_product.defvjp(lambda x, weight: (_product(x, weight), (x, weight)), _product_backward)
 
 
 class Dense(eqx.Module):
