@@ -8,6 +8,7 @@ from canter.run.collector import Watch
 
 # Settings that make an iteration of 16 steps. The contract suite runs over all of these.
 ON_POLICY = {"PPO": {"n_steps": 16, "batch_size": 8, "n_epochs": 2}, "A2C": {"n_steps": 16}}
+VTRACE = {"IMPALA": {"n_steps": 16}, "APPO": {"n_steps": 16}}
 _REPLAYING = {
     "train_freq": 16,
     "gradient_steps": 2,
@@ -16,7 +17,14 @@ _REPLAYING = {
     "buffer_size": 5000,
     "policy_kwargs": {"net_arch": [16]},
 }
-SMALL = ON_POLICY | dict.fromkeys(("DQN", "SAC", "TD3", "DDPG"), _REPLAYING)
+SMALL = ON_POLICY | VTRACE | dict.fromkeys(("DQN", "SAC", "TD3", "DDPG", "ApeX"), _REPLAYING)
+SMALL["R2D2"] = _REPLAYING | {
+    "sequence_length": 4,
+    "burn_in": 2,
+    "policy_kwargs": {"net_arch": [], "lstm_hidden_size": 8},
+}
+ASYNCHRONOUS = (*VTRACE, "ApeX", "R2D2")
+DISCRETE_ONLY = ("DQN", "ApeX", "R2D2")
 CONTINUOUS_ONLY = ("TD3", "DDPG")
 assert SMALL.keys() == ALGORITHMS.keys(), "list every algorithm here"
 
@@ -25,7 +33,8 @@ def usual_env(algorithm):
     return "Pendulum-v1" if algorithm in CONTINUOUS_ONLY else "CartPole-v1"
 
 
-def small(env=..., algorithm="PPO", policy="MlpPolicy", **settings):
+def small(env=..., algorithm="PPO", policy=None, **settings):
+    policy = policy or ("auto" if algorithm == "R2D2" else "MlpPolicy")
     env = usual_env(algorithm) if env is ... else env
     return getattr(canter, algorithm)(policy, env, **{"seed": 0, **SMALL[algorithm], **settings})
 

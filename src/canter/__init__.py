@@ -6,41 +6,52 @@ from typing import TYPE_CHECKING, Any
 from canter.core.errors import CanterError, CanterWarning
 
 if TYPE_CHECKING:
-    from canter.api.algorithms import A2C, DDPG, DQN, PPO, SAC, TD3, load
+    from canter.api.algorithms import A2C, APPO, DDPG, DQN, IMPALA, PPO, R2D2, SAC, TD3, ApeX, load
+    from canter.api.collecting import Collector, Trajectory
     from canter.api.evaluation import evaluate_policy
     from canter.api.families import HerReplayBuffer
     from canter.api.resuming import resume
+    from canter.api.rollouts import rollout
 
 __version__ = "0.1.0"
 __all__ = [
     "A2C",
+    "APPO",
     "DDPG",
     "DQN",
+    "IMPALA",
     "PPO",
+    "R2D2",
     "SAC",
     "TD3",
+    "ApeX",
     "CanterError",
     "CanterWarning",
+    "Collector",
     "HerReplayBuffer",
+    "Trajectory",
     "evaluate_policy",
     "load",
     "resume",
+    "rollout",
 ]
 
 # Imported on first use, so that `canter --help` does not wait for JAX.
 _HOMES = {
-    **dict.fromkeys(("A2C", "DDPG", "DQN", "PPO", "SAC", "TD3", "load"), "canter.api.algorithms"),
-    "HerReplayBuffer": "canter.api.families",
-    "evaluate_policy": "canter.api.evaluation",
-    "resume": "canter.api.resuming",
+    "Collector": "collecting",
+    "HerReplayBuffer": "families",
+    "Trajectory": "collecting",
+    "evaluate_policy": "evaluation",
+    "resume": "resuming",
+    "rollout": "rollouts",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "common":
         return import_module("canter.common")
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+    if name in __all__:
+        return getattr(import_module(f"canter.api.{_HOMES.get(name, 'algorithms')}"), name)
     raise AttributeError(f"module 'canter' has no attribute {name!r}")
 
 

@@ -22,9 +22,12 @@ from canter.common.noise import OrnsteinUhlenbeckActionNoise
 from tests.environments import Counter, Sampled, box
 from tests.generated_spaces import action_spaces, bounded_boxes, discretes, observation_spaces
 from tests.models import (
+    ASYNCHRONOUS,
     CONTINUOUS_ONLY,
+    DISCRETE_ONLY,
     ON_POLICY,
     SMALL,
+    VTRACE,
     same_weights,
     small,
     stop_at,
@@ -37,10 +40,11 @@ pytestmark = pytest.mark.parametrize(
     "algorithm", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in SMALL]
 )
 
+ROLLOUTS = ON_POLICY | VTRACE
 ACTIONS = {
-    **dict.fromkeys(ON_POLICY, action_spaces),
+    **dict.fromkeys(ROLLOUTS, action_spaces),
     **dict.fromkeys(CONTINUOUS_ONLY, bounded_boxes),
-    "DQN": discretes,
+    **dict.fromkeys(DISCRETE_ONLY, discretes),
     "SAC": bounded_boxes | discretes,
 }
 LSTM = {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 8}}
@@ -49,6 +53,10 @@ PRIORITISED = {"prioritized": True, "n_steps": 3, "buffer_size": 50}
 # As many parts with state as each algorithm can have at once.
 EVERYTHING = {
     **dict.fromkeys(ON_POLICY, LSTM | SDE),
+    "IMPALA": {**SDE, "publish_interval": 2, "batch_size": 16},
+    "APPO": {**LSTM, "mix_in": 0.5, "target_kl": 1e-3, "target_update_interval": 2},
+    "ApeX": {"buffer_size": 50, "target_update_interval": 40, "publish_interval": 3},
+    "R2D2": {"buffer_size": 50},
     "DQN": {
         **LSTM,
         **PRIORITISED,
@@ -125,7 +133,9 @@ def test_a_slots_seed_does_not_depend_on_how_many_there_are(algorithm):
 @pytest.mark.parametrize("workers", [0, 2] if os.name == "posix" else [0])
 def test_a_run_resumed_in_another_process_is_the_run_that_never_stopped(algorithm, workers):
     """Mid-episode and mid-rollout, with a schedule and as many parts with state as can be."""
-    env = "CartPole-v1" if algorithm == "DQN" else "Pendulum-v1"
+    if workers and algorithm in ASYNCHRONOUS:
+        pytest.skip("not exact: tests/run/test_asynchronous.py checks what it keeps")
+    env = "CartPole-v1" if algorithm in DISCRETE_ONLY else "Pendulum-v1"
     options = {"env_kwargs": {"max_episode_steps": 7}, "n_envs": 2, "normalize": True}
     options |= {
         "workers": workers,
@@ -179,7 +189,7 @@ def test_the_budget_rounds_up_and_the_schedule_stays_within_it(algorithm):
 @pytest.mark.parametrize(("budget", "steps"), [(5, 16), (0, 0)])
 def test_a_budget_below_one_update_warns(algorithm, budget, steps):
     with pytest.warns(canter.CanterWarning, match="less than one update") as caught:
-        waiting = {} if algorithm in ON_POLICY else {"learning_starts": 16}
+        waiting = {} if algorithm in ROLLOUTS else {"learning_starts": 16}
         assert small(algorithm=algorithm, **waiting).learn(budget).num_timesteps == steps
     assert caught[0].filename == __file__
 
@@ -199,7 +209,7 @@ def test_an_impossible_schedule_value_stops_with_the_last_good_weights(algorithm
 
 
 def test_the_rollout_length_changes_and_the_optimiser_goes_on(algorithm):
-    length = "n_steps" if algorithm in ON_POLICY else "train_freq"
+    length = "n_steps" if algorithm in ROLLOUTS else "train_freq"
 
     class Lengthen(BaseCallback):
         ends = ()
@@ -238,19 +248,20 @@ def test_the_run_folder_has_settings_log_and_model(algorithm):
     assert [row["time/total_timesteps"] for row in rows] == ["16", "32", "48", "64"]
     assert all(row["rollout/ep_rew_mean"] == "6.0" and row["train/n_updates"] for row in rows)
     kept = sorted(path.name for path in folder.glob("checkpoints/*"))
-    assert kept == ["48.zip", "60.zip", *["64.replay"] * (algorithm not in ON_POLICY), "64.zip"]
+    assert kept == ["48.zip", "60.zip", *["64.replay"] * (algorithm not in ROLLOUTS), "64.zip"]
     assert same_weights(canter.load(folder), model)
     with pytest.raises(FileExistsError, match="already holds a run"):
         small(counter(algorithm), algorithm, run_dir=folder)
 
 
 def test_predict_takes_one_observation_or_a_batch(algorithm):
-    name = "CartPole-v1" if algorithm == "DQN" else "Pendulum-v1"
-    model, env = small(name, algorithm).learn(16), gymnasium.make(name)
+    name = "CartPole-v1" if algorithm in DISCRETE_ONLY else "Pendulum-v1"
+    rate = {"exploration_base": 0.9} if algorithm in ("ApeX", "R2D2") else {}
+    model, env = small(name, algorithm, **rate).learn(16), gymnasium.make(name)
     batch = np.array([env.reset(seed=seed)[0] for seed in range(3)])
     actions, state = model.predict(batch, deterministic=True)
     singles = [model.predict(row.tolist(), deterministic=True)[0] for row in batch]
-    assert state is None and all(map(env.action_space.contains, singles))
+    assert (state is None) == (algorithm != "R2D2") and all(map(env.action_space.contains, singles))
     np.testing.assert_allclose(actions, singles, atol=1e-6)
     drawn = model.predict(np.tile(batch[0], (500, 1)))[0]
     assert (np.ptp(drawn) > 1e-4) == (algorithm not in CONTINUOUS_ONLY)

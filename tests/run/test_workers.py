@@ -19,7 +19,7 @@ from benchmarks.soak import logged
 from benchmarks.tasks import BitFlip
 from canter.cli.main import main
 from canter.core.records import Update
-from canter.run import channel, workers
+from canter.run import channel, pool
 from tests.algos.test_off_policy_probes import IMAGE
 from tests.api.test_saving import Encoder
 from tests.environments import Counter, Faulty, InfoMasked, Sampled, box
@@ -129,7 +129,7 @@ def test_a_restart_has_a_new_seed():
     seen = []
     with small(Serial, workers=1) as model:
         model.learn(16, watch(seen))
-        next(iter(model._envs._processes.values()))._worker.kill()
+        next(iter(model._envs.pool._links.values()))._worker.kill()
         with pytest.warns(canter.CanterWarning, match="restarts"):
             model.learn(16, watch(seen), reset_num_timesteps=False)
     assert len({row[0][0] for row, *_ in seen}) == 2
@@ -151,13 +151,13 @@ def test_after_max_restarts_the_run_checkpoints_and_shows_the_workers_traceback(
 
 
 def test_a_slow_step_gets_a_notice_and_is_waited_for(monkeypatch):
-    monkeypatch.setattr(workers, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(pool, "STALL_SECONDS", 0.2)
     slow = lambda: Faulty(16, lambda *result: time.sleep(2) or result)  # noqa: E731
     with (
         small(slow, workers=1) as model,
         pytest.warns(canter.CanterWarning, match="Slot 0 has been"),
     ):
-        assert model.learn(16)._envs.restarts == 0
+        assert model.learn(16)._envs.pool.restarts == 0
 
 
 def test_a_bad_value_stops_the_run_and_names_its_slot():

@@ -7,19 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from canter.ops.devices import SMALL, narrow, narrowed
+
 Hyper = Mapping[str, Any]
 """Numbers that may change without a new compilation. A name that is absent is switched off."""
-
-_SMALL = 8192  # elements
-
-
-def _narrow(dtype: np.dtype) -> Any:
-    """JAX would wrap 64-bit integers round. Labels are small enough to be exact as float32."""
-    return dtype if dtype.itemsize == 1 or dtype == np.int32 else np.float32
-
-
-def narrowed(array: np.ndarray) -> np.ndarray:
-    return array.astype(_narrow(array.dtype), copy=False)
 
 
 @functools.cache
@@ -57,9 +48,9 @@ class Bundled:
         self, names: tuple[str, ...], structure: Any, example: list[np.ndarray], static: tuple
     ) -> Callable[..., Any]:
         options = _for_convolutions() if self._convolves else None
-        kinds = [(array.shape, array.size, _narrow(array.dtype)) for array in example]
-        small = [index for index, array in enumerate(example) if array.size <= _SMALL]
-        large = [index for index, array in enumerate(example) if array.size > _SMALL]
+        kinds = [(array.shape, array.size, narrow(array.dtype)) for array in example]
+        small = [index for index, array in enumerate(example) if array.size <= SMALL]
+        large = [index for index, array in enumerate(example) if array.size > SMALL]
 
         @functools.partial(jax.jit, compiler_options=options)
         def unbundled(vector: Any, on_device: Any, *apart: Any) -> Any:

@@ -13,52 +13,74 @@ from jax import Array
 
 from canter.algos import fields, replay_config
 from canter.algos.bundle import Hyper
-from canter.algos.off_policy import Descent, Minibatch, OffPolicy
+from canter.algos.descent import Descent
+from canter.algos.off_policy import Minibatch, OffPolicy
 from canter.core import seeds
 from canter.core.errors import SettingError
-from canter.core.records import Progress, Sequences
+from canter.core.records import Appraisal, Progress, Sequences
 from canter.core.schedules import Schedule, schedule, value_at
 from canter.core.settings import flag, optional, real, setting, whole
 from canter.core.spaces import Layout
 from canter.data.ring import Shape
-from canter.data.views import Episodes, FixedSequences, Steps
+from canter.data.views import Episodes, FixedSequences, Steps, mixed_error
 from canter.nets.inputs import Inputs
 from canter.nets.layers import Initialiser
 from canter.nets.lstm import starting_from
 from canter.nets.options import RECURRENT, QOptions
 from canter.nets.q_network import QPolicy, best, expected
+from canter.ops.devices import Devices
 from canter.ops.losses import huber, quantile_huber
+from canter.ops.rescaling import rescale, unscale
 
 _LINEAR = ("exploration_fraction", "exploration_initial_eps", "exploration_final_eps")
 _WINDOWS = ("sequence_overlap", "burn_in", "stored_state")
 
 
+def double_q(default: bool) -> Any:
+    return setting(default, flag, "The online network picks the target's action.")
+
+
+def dueling(default: bool) -> Any:
+    return setting(default, flag, "Separate heads for value and advantage.", fixed=True)
+
+
+def value_rescaling(default: bool) -> Any:
+    return setting(default, flag, "Learn values on a square-root scale.", fixed=True)
+
+
+def sequence_length(default: int) -> Any:
+    def check(name: str, value: Any) -> int | str:
+        return value if value == "episode" else whole(1)(name, value)
+
+    help = "LSTM policies: steps in an item of the replay, or 'episode'."
+    return setting(default, check, help, fixed=True)
+
+
+def sequence_overlap(default: int | None) -> Any:
+    help = "Steps that two such items share; None for half."
+    return setting(default, optional(whole(0)), help, fixed=True)
+
+
+def burn_in(default: int) -> Any:
+    return setting(default, whole(0), "Steps before one that only set the state.", fixed=True)
+
+
 @dataclass(frozen=True)
-class DQNConfig(replay_config.ReplayConfig):
+class QConfig(replay_config.ReplayConfig):
+    """All but how it explores."""
+
     learning_rate: Schedule = fields.learning_rate(1e-4)
     batch_size: int = fields.batch_size(32)
     tau: float = replay_config.tau(1.0)
     train_freq: int | tuple[int, str] = replay_config.train_freq(4)
     max_grad_norm: float | None = fields.max_grad_norm(10)
     target_update_interval: int = replay_config.target_update_interval(10_000)
-    exploration_fraction: float = setting(0.1, real(0, 1), "The share of the run that ε falls in.")
-    exploration_initial_eps: float = setting(1.0, real(0, 1), "The first share of random actions.")
-    exploration_final_eps: float = setting(0.05, real(0, 1), "The last.")
-    exploration_schedule: Schedule | None = setting(
-        None,
-        optional(schedule(real(0, 1))),
-        "ε as a number or a schedule, in place of those three.",
-    )
-    double_q: bool = setting(False, flag, "The online network picks the target's action.")
-    dueling: bool = setting(False, flag, "Separate heads for value and advantage.", fixed=True)
-    sequence_length: int | str = setting(
-        32,
-        lambda name, value: value if value == "episode" else whole(1)(name, value),
-        "LSTM policies: steps in an item of the replay, or 'episode'.",
-        fixed=True,
-    )
-    sequence_overlap: int = setting(0, whole(0), "Steps that two such items share.", fixed=True)
-    burn_in: int = setting(0, whole(0), "Steps before one that only set the state.", fixed=True)
+    double_q: bool = double_q(False)
+    dueling: bool = dueling(False)
+    value_rescaling: bool = value_rescaling(False)
+    sequence_length: int | str = sequence_length(32)
+    sequence_overlap: int | None = sequence_overlap(0)
+    burn_in: int = burn_in(0)
     stored_state: bool = setting(
         True, flag, "Start one from the state that acting had there, not from zero.", fixed=True
     )
@@ -67,22 +89,19 @@ class DQNConfig(replay_config.ReplayConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.exploration_schedule is not None:
-            self.refuse(_LINEAR, "exploration_schedule=None")
         if not self.recurrent:
             self.refuse(("sequence_length", *_WINDOWS), RECURRENT)
         elif isinstance(self.sequence_length, str):
             self.refuse(_WINDOWS, "a sequence_length in steps")
-        elif self.sequence_overlap >= self.sequence_length:
+            if self.asynchronous:
+                raise SettingError("Asynchronous learning needs a sequence_length in steps.")
+        elif (self.sequence_overlap or 0) >= self.sequence_length:
             raise SettingError("sequence_overlap must be less than sequence_length.")
 
-    def epsilon(self, progress: Progress) -> float:
-        if self.exploration_schedule is not None:
-            return value_at("exploration_schedule", self.exploration_schedule, progress, 1)
-        done, start = 1 - progress.remaining, self.exploration_initial_eps
-        if done >= self.exploration_fraction:
-            return self.exploration_final_eps
-        return start + (self.exploration_final_eps - start) * done / self.exploration_fraction
+    @property
+    def appraisal(self) -> Appraisal | None:
+        plain = super().appraisal
+        return plain and plain._replace(rescaled=self.value_rescaling)
 
     def hyperparameters(self, progress: Progress) -> dict[str, float]:
         hyper = super().hyperparameters(progress)
@@ -98,27 +117,63 @@ class DQNConfig(replay_config.ReplayConfig):
             return super().view(shape)
         if isinstance(self.sequence_length, str):
             return Episodes(self.n_steps)
-        window = self.sequence_length, self.sequence_overlap, self.burn_in
+        length, overlap = self.sequence_length, self.sequence_overlap
+        window = length, length // 2 if overlap is None else overlap, self.burn_in
         state = 2, self.policy_kwargs.n_lstm_layers, self.policy_kwargs.lstm_hidden_size
         return FixedSequences(*window, state if self.stored_state else (), self.n_steps)
 
 
+@dataclass(frozen=True)
+class DQNConfig(QConfig):
+    exploration_fraction: float = setting(0.1, real(0, 1), "The share of the run that ε falls in.")
+    exploration_initial_eps: float = setting(1.0, real(0, 1), "The first share of random actions.")
+    exploration_final_eps: float = setting(0.05, real(0, 1), "The last.")
+    exploration_schedule: Schedule | None = setting(
+        None,
+        optional(schedule(real(0, 1))),
+        "ε as a number or a schedule, in place of those three.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.exploration_schedule is not None:
+            self.refuse(_LINEAR, "exploration_schedule=None")
+
+    def epsilon(self, progress: Progress) -> float:
+        if self.exploration_schedule is not None:
+            return value_at("exploration_schedule", self.exploration_schedule, progress, 1)
+        done, start = 1 - progress.remaining, self.exploration_initial_eps
+        if done >= self.exploration_fraction:
+            return self.exploration_final_eps
+        return start + (self.exploration_final_eps - start) * done / self.exploration_fraction
+
+
 def td_losses(
-    returns: Array, choice: Array, data: Any, following: Array, greedy: Array, quantile: bool
+    returns: Array,
+    choice: Array,
+    data: Any,
+    following: Array,
+    greedy: Array,
+    quantile: bool,
+    rescaled: bool = False,
 ) -> tuple[Array, Array]:
     """Each row's loss and error, toward r + discount * Q_target(s', greedy).
 
     Args:
         returns: [..., action, atom], from the online network at s.
         following: the same from the target network at s'.
+        rescaled: the networks give h(Q), and the target is h(r + discount * Q).
     """
 
     def of(returns: Array, choice: Array) -> Array:
         chosen = choice[..., None, None] == jnp.arange(returns.shape[-2])[:, None]
         return jnp.where(chosen, returns, 0).sum(-2)
 
-    taken = of(returns, choice)
-    target = data.reward[..., None] + data.discount[..., None] * of(following, greedy)
+    taken, after = of(returns, choice), of(following, greedy)
+    target = data.reward[..., None] + data.discount[..., None] * (
+        unscale(after) if rescaled else after
+    )
+    target = rescale(target) if rescaled else target
     errors = expected(target) - expected(taken)
     return quantile_huber(taken, target).sum(-1) if quantile else huber(errors), errors
 
@@ -126,9 +181,9 @@ def td_losses(
 class QLearning:
     needs_key, plain = False, ()
 
-    def __init__(self, config: DQNConfig, policy: QPolicy) -> None:
+    def __init__(self, config: QConfig, policy: QPolicy) -> None:
         self.policy, self._burn_in = policy, config.burn_in
-        self._quantile = config.policy_kwargs.n_quantiles is not None
+        self._kind = config.policy_kwargs.n_quantiles is not None, config.value_rescaling
         self.packings = {"q_net": policy.packing, "q_net_target": policy.packing}
 
     def noise(self, rows: int) -> tuple[tuple[int, ...], ...]:
@@ -156,7 +211,7 @@ class QLearning:
         following = returns(target, after)
         judge = returns(jax.lax.stop_gradient(weights), after) if "double_q" in hyper else following
         now, choice = returns(weights, data.observation.leaves), self.policy.to_choice(data.action)
-        return td_losses(now, choice, data, following, best(expected(judge), mask), self._quantile)
+        return td_losses(now, choice, data, following, best(expected(judge), mask), *self._kind)
 
     def _sequence_losses(
         self, weights: Array, target: Array, batch: Minibatch, hyper: Hyper
@@ -168,11 +223,11 @@ class QLearning:
         judge = online[rows, data.following] if "double_q" in hyper else following
         legal = None if mask is None else mask[rows, self._burn_in + data.following]
         choice, greedy = self.policy.to_choice(data.action), best(expected(judge), legal)
-        found = td_losses(online[:, :length], choice, data, following, greedy, self._quantile)
+        found = td_losses(online[:, :length], choice, data, following, greedy, *self._kind)
         losses, errors = (jnp.where(data.valid, jnp.abs(x), 0) for x in found)
         steps = data.valid.sum(1)
         # Every real step counts the same, and a priority mixes the largest and the mean error.
-        return losses.sum(1) / steps.mean(), 0.9 * errors.max(1) + 0.1 * errors.sum(1) / steps
+        return losses.sum(1) / steps.mean(), mixed_error(errors.max(1), errors.sum(1) / steps)
 
     def _unroll(self, weights: Array, batch: Minibatch) -> Array:
         """[row, time, action, atom] from the end of the burn-in on."""
@@ -190,16 +245,24 @@ class QLearning:
 
 
 def assemble(
-    config: DQNConfig, observations: Layout, actions: Layout, *, seed: int, normalize: bool
+    config: QConfig,
+    observations: Layout,
+    actions: Layout,
+    *,
+    seed: int,
+    normalize: bool,
+    devices: Devices,
 ) -> OffPolicy:
     options = config.policy_kwargs
     policy = QPolicy(
         config.policy,
+        config.recurrent,
         Inputs(observations, normalize, options.normalize_images),
         actions,
         options,
         Initialiser(seeds.generator(seed, seeds.Stream.WEIGHTS), orthogonal=False),
         dueling=config.dueling,
+        rescaled=config.value_rescaling,
         norm=bool(config.param_noise),
     )
-    return OffPolicy(config, QLearning(config, policy))
+    return OffPolicy(config, QLearning(config, policy), devices)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from canter.core.errors import SettingError
 from canter.core.schedules import Schedule, schedule
 from canter.core.settings import (
     Settings,
@@ -45,6 +46,19 @@ def sde_sample_freq() -> Any:
     return setting(-1, check, "Steps between draws of gSDE's noise; -1 for once a rollout.")
 
 
+def gamma(default: float) -> Any:
+    return setting(default, real(0, 1), "The discount.")
+
+
+def max_policy_lag(default: int) -> Any:
+    help = "Most updates between the weights that act and those that learn from it."
+    return setting(default, whole(0), help, fixed=True)
+
+
+def publish_interval() -> Any:
+    return setting(1, whole(1), "Updates between new weights for the actors.", fixed=True)
+
+
 def use_masking() -> Any:
     help = "Obey action masks. By default, whenever the environment offers them."
     return setting(None, optional(flag), help, fixed=True)
@@ -58,7 +72,18 @@ def policy_kwargs(options: type[PolicyOptions]) -> Any:
 class Config(Settings):
     policy: str = policy(POLICIES)
     learning_rate: Schedule = learning_rate(3e-4)
-    gamma: float = setting(0.99, real(0, 1), "The discount.")
+    gamma: float = gamma(0.99)
+
+    asynchronous = False  # one that is also has max_policy_lag and publish_interval
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        paced: Any = self
+        if self.asynchronous and paced.publish_interval > paced.max_policy_lag + 1:
+            raise SettingError(
+                f"publish_interval={paced.publish_interval} makes the actors lag by up to "
+                f"{paced.publish_interval - 1} updates. Raise max_policy_lag to that."
+            )
 
     @property
     def recurrent(self) -> bool:

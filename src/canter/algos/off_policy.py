@@ -3,8 +3,7 @@
 An algorithm supplies its networks and a `Rule`: one gradient step on one minibatch.
 """
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -13,15 +12,16 @@ import numpy as np
 from jax import Array
 
 from canter.algos.bundle import Bundled, Hyper
+from canter.algos.descent import Descent
 from canter.core.protocols import LearnerState, Outcome
-from canter.core.records import Arrays, Collect, Done, Params, Progress, Replayed, Update
+from canter.core.records import CLIP, Arrays, Collect, Done, Params, Progress, Replayed, Update
 from canter.core.schedules import value_at
 from canter.data.replay import Replay
 from canter.data.ring import Shape
 from canter.nets.exploration import Explorable, Explorer
-from canter.nets.inputs import CLIP
-from canter.nets.optimisers import Optimiser, clip_by_norm
+from canter.nets.optimisers import Optimiser
 from canter.nets.weights import Packing
+from canter.ops.devices import Devices
 
 _EPISODE_CHUNK = 1000  # steps collected at a time when a rollout is measured in episodes
 _BLOCK = 64  # most gradient steps in one compiled call
@@ -38,53 +38,6 @@ class Minibatch(NamedTuple):
     key: Any  # or None, if the rule needs none
     params: Params  # for the observation statistics
     gates: Mapping[str, Any]  # which of the rule's occasional parts run now
-
-
-class Descent:
-    """The learner's state inside a gradient step, with each network's weights under its name."""
-
-    def __init__(
-        self, names: Sequence[str], optimisers: Mapping[str, Optimiser], state: LearnerState
-    ) -> None:
-        self.weights, self._optimisers = dict(zip(names, state.weights)), optimisers
-        arrays = iter(state.optimiser)
-        self._moments = {k: tuple(itertools.islice(arrays, o.size)) for k, o in optimisers.items()}
-
-    def minimise(
-        self, name: str, loss: Callable[[Array], tuple], hyper: Hyper
-    ) -> tuple[Array, Any]:
-        """Take one step on a network's weights. `loss` returns its value, and anything else."""
-        found, gradient = jax.value_and_grad(loss, has_aux=True)(self.weights[name])
-        if "max_grad_norm" in hyper:
-            gradient = clip_by_norm(gradient, hyper["max_grad_norm"])
-        self.weights[name], self._moments[name] = self._optimisers[name].step(
-            self.weights[name], self._moments[name], gradient, hyper["learning_rate"]
-        )
-        return found
-
-    def follow(self, name: str, tau: Array) -> None:
-        """Move a network's target toward it."""
-        target = f"{name}_target"
-        self.weights[target] = (1 - tau) * self.weights[target] + tau * self.weights[name]
-
-    def when(self, gate: Any, part: Callable[[], tuple], skipped: tuple = ()) -> tuple:
-        """Run `part`, which changes this state, only if the gate is open."""
-        if isinstance(gate, bool):
-            return part() if gate else skipped
-        before = self.weights, self._moments
-
-        def run() -> tuple:
-            self.weights, self._moments = map(dict, before)
-            return part(), self.weights, self._moments
-
-        found, weights, moments = jax.lax.cond(gate, run, lambda: (skipped, *before))
-        self.weights, self._moments = (
-            {k: new[k] for k in old} for new, old in zip((weights, moments), before)
-        )
-        return found
-
-    def state(self) -> LearnerState:
-        return LearnerState(tuple(self.weights.values()), sum(self._moments.values(), ()))
 
 
 class Rule(Protocol):
@@ -108,9 +61,9 @@ class Rule(Protocol):
 class OffPolicy:
     """An `Algorithm`, assembled from a config and a rule."""
 
-    def __init__(self, config: Any, rule: Rule) -> None:
+    def __init__(self, config: Any, rule: Rule, devices: Devices) -> None:
         """`config` is a `ReplayConfig`."""
-        self.config = config
+        self.config, self._devices = config, devices
         self._rule, self.policy = rule, rule.policy
         policy: Explorable = rule.policy
         self.behaviour = Explorer(
@@ -118,6 +71,7 @@ class OffPolicy:
             getattr(config, "action_noise", None),
             param_noise=bool(config.param_noise),
             keep_state=config.recurrent and config.stored_state,
+            appraise=config.appraisal is not None,
         )
         packings = dict(rule.packings)
         options = config.policy_kwargs
@@ -158,7 +112,7 @@ class OffPolicy:
         if progress.spent:
             return Done()
         episodes, lacking = config.episodes, config.learning_starts - progress.stored
-        return Collect(
+        job = Collect(
             _EPISODE_CHUNK if episodes else config.train_freq,
             config.hold_noise,
             episodes,
@@ -167,6 +121,11 @@ class OffPolicy:
             config.learning_starts if lacking > 0 and config.scripted_start else 0,
             0 if config.prefill is None else lacking,
             config.replay_buffer_kwargs.copy_info_dict,
+        )
+        return (
+            config.exploring(job._replace(appraisal=config.appraisal))
+            if config.asynchronous
+            else job
         )
 
     def _next_update(self, progress: Progress) -> Update:
@@ -255,6 +214,7 @@ class OffPolicy:
             batch, own_weights, own_noise, own_gates = jax.tree.map(
                 lambda x: x[index], (batches, weights, noise, gates)
             )
+            batch = self._devices.split(batch, 0)
             if "reward_scale" in hyper:
                 batch = batch._replace(
                     reward=jnp.clip(batch.reward * hyper["reward_scale"], -CLIP, CLIP)

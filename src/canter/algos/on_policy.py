@@ -1,4 +1,4 @@
-"""What PPO and A2C share: most settings, and the plan "collect a rollout, then learn from it"."""
+"""What the actor-critics share: most settings, and the plan "collect a rollout, then learn"."""
 
 import abc
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from canter.data.rollouts import RolloutStore
 from canter.nets.actor_critic import ActorCriticPolicy
 from canter.nets.optimisers import Optimiser
 from canter.nets.options import ActorCriticOptions
+from canter.ops.devices import Devices
 
 
 def n_steps(default: int) -> Any:
@@ -26,6 +27,11 @@ def n_steps(default: int) -> Any:
 
 def gae_lambda(default: float) -> Any:
     return setting(default, real(0, 1), "GAE's trade of bias (at 0) for variance (at 1).")
+
+
+def ent_coef(default: float) -> Any:
+    help = "Weight of the entropy bonus: a number or a schedule."
+    return setting(default, schedule(real(0)), help)
 
 
 def normalize_advantage(default: bool) -> Any:
@@ -37,9 +43,7 @@ class OnPolicyConfig(fields.Config, abc.ABC):
     n_steps: int = n_steps(2048)
     gae_lambda: float = gae_lambda(0.95)
     normalize_advantage: bool = normalize_advantage(True)
-    ent_coef: Schedule = setting(
-        0.0, schedule(real(0)), "Weight of the entropy bonus: a number or a schedule."
-    )
+    ent_coef: Schedule = ent_coef(0.0)
     vf_coef: float = setting(0.5, real(0), "Weight of the value loss.")
     max_grad_norm: float | None = fields.max_grad_norm(0.5)
     use_sde: bool = fields.use_sde()
@@ -86,6 +90,32 @@ class OnPolicyConfig(fields.Config, abc.ABC):
         """The optimiser's name and arguments, unless `policy_kwargs` names one."""
 
 
+def actor_critic(
+    config: OnPolicyConfig, observations: Layout, actions: Layout, seed: int, normalize: bool
+) -> tuple[ActorCriticPolicy, Optimiser]:
+    options, generator = config.policy_kwargs, seeds.generator(seed, seeds.Stream.WEIGHTS)
+    policy = ActorCriticPolicy(
+        config.policy,
+        observations,
+        actions,
+        options,
+        generator,
+        normalize=normalize,
+        sde=config.use_sde,
+    )
+    kind, defaults = config.default_optimiser()
+    if options.optimizer_class is not None:
+        kind = options.optimizer_class
+        defaults = {"eps": 1e-5} if kind == "adam" else {}
+    return policy, Optimiser(kind, defaults | options.optimizer_kwargs, policy.packing)
+
+
+def plan(config: OnPolicyConfig, progress: Progress) -> Collect | Update | Done:
+    if progress.due:
+        return config.request()
+    return Done() if progress.spent else Collect(config.n_steps, config.sde_sample_freq)
+
+
 _LOGGED = ("learning_rate", "clip_range", "clip_range_vf")
 
 
@@ -101,27 +131,13 @@ class OnPolicy:
         loss: Loss,
         seed: int,
         normalize: bool,
+        devices: Devices,
     ) -> None:
         self.config = config
-        options = config.policy_kwargs
-        generator = seeds.generator(seed, seeds.Stream.WEIGHTS)
-        self.policy = self.behaviour = ActorCriticPolicy(
-            config.policy,
-            observations,
-            actions,
-            options,
-            generator,
-            normalize=normalize,
-            sde=config.use_sde,
-        )
-        kind, defaults = config.default_optimiser()
-        if options.optimizer_class is not None:
-            kind = options.optimizer_class
-            defaults = {"eps": 1e-5} if kind == "adam" else {}
-        kwargs = defaults | options.optimizer_kwargs
-        self._optimiser = Optimiser(kind, kwargs, self.policy.packing)
+        self.policy, self._optimiser = actor_critic(config, observations, actions, seed, normalize)
+        self.behaviour = self.policy
         self.packings = [("", self.policy.packing)]
-        self.learner = PolicyGradient(self.policy, self._optimiser, loss)
+        self.learner = PolicyGradient(self.policy, self._optimiser, loss, devices)
 
     def make_store(self, seed: int, shape: Shape) -> RolloutStore:
         return RolloutStore(seed)
@@ -136,11 +152,7 @@ class OnPolicy:
         return self._optimiser.initial_state()
 
     def next(self, progress: Progress) -> Collect | Update | Done:
-        if progress.due:
-            return self.config.request()
-        if progress.spent:
-            return Done()
-        return Collect(self.config.n_steps, self.config.sde_sample_freq)
+        return plan(self.config, progress)
 
     def update(
         self,

@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from canter.algos.bundle import Bundled, Hyper, narrowed
+from canter.algos.bundle import Bundled, Hyper
 from canter.core.protocols import LearnerState, Outcome
-from canter.core.records import Arrays, Chunk, Params, Rollout
+from canter.core.records import CLIP, Arrays, Chunk, Params, Rollout
 from canter.nets.actor_critic import ActorCriticPolicy, Pair
-from canter.nets.inputs import CLIP
 from canter.nets.lstm import starting_from
 from canter.nets.optimisers import Optimiser, clip_by_norm
 from canter.ops.averages import explained_variance, mean, standardise
+from canter.ops.devices import Devices, narrowed
 from canter.ops.returns import bootstrap_values, generalised_advantages
 
 _BLOCK = 256  # images encoded at once, which bounds the memory of their activations
@@ -67,8 +67,11 @@ class _Descent(NamedTuple):
 
 
 class PolicyGradient:
-    def __init__(self, policy: ActorCriticPolicy, optimiser: Optimiser, loss: Loss) -> None:
+    def __init__(
+        self, policy: ActorCriticPolicy, optimiser: Optimiser, loss: Loss, devices: Devices
+    ) -> None:
         self._policy, self._optimiser, self._loss = policy, optimiser, loss
+        self._devices = devices
         self._whole = Bundled(self._update_whole)
         self._encode = jax.jit(policy.encode)
         self._parts = [jax.jit(part) for part in (self._prepare, self._step, self._finish)]
@@ -87,7 +90,7 @@ class PolicyGradient:
             found = dict(zip(self._term_names(hyper), np.asarray(terms)[:seen].mean(0).tolist()))
             return found | {"explained_variance": explained} | ({"std": std} if std >= 0 else {})
 
-        fault = None if finite else _first_fault(self._term_names(hyper), np.asarray(terms))
+        fault = None if finite else first_fault(self._term_names(hyper), np.asarray(terms))
         epochs = -(-seen * rollout.epochs // count)
         return Outcome(state, fault, epochs, seen - int(stopped), metrics)
 
@@ -197,7 +200,7 @@ class PolicyGradient:
     ) -> _Descent:
         chosen = indices[descent.seen].ravel()
         batch = jax.tree.map(lambda x: jnp.take(x, chosen, axis=0, mode="clip"), rows)
-        batch = batch._replace(valid=batch.valid * (chosen >= 0))
+        batch = self._devices.split(batch._replace(valid=batch.valid * (chosen >= 0)), 0)
         (weights,), moments = descent.learner
         gradient, terms = jax.grad(self.objective, has_aux=True)(
             weights, params, batch, indices.shape[1], hyper
@@ -246,7 +249,7 @@ def _without_empty(indices: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, 
     return indices[np.argsort(~full, kind="stable")], int(full.sum())
 
 
-def _first_fault(names: list[str], terms: np.ndarray) -> str:
+def first_fault(names: list[str], terms: np.ndarray) -> str:
     """The term that was first not finite; a part of the loss says more than their sum."""
     for row in terms:
         bad = [name for name, value in zip(names, row) if not np.isfinite(value)]

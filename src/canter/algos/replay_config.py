@@ -1,12 +1,14 @@
 """The settings that all off-policy algorithms have, and the replay that they describe."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from canter.algos import fields
 from canter.core.action_noise import check_action_noise
 from canter.core.errors import SettingError, SettingTypeError, brief
-from canter.core.records import Progress
+from canter.core.records import Appraisal, Collect, Progress
 from canter.core.schedules import LinearSchedule, Schedule, schedule, value_at
 from canter.core.settings import (
     Settings,
@@ -19,12 +21,12 @@ from canter.core.settings import (
     whole,
 )
 from canter.data.hindsight import STRATEGIES, Hindsight
-from canter.data.replay import Replay
+from canter.data.replay import Replay, ReplayRecipe
 from canter.data.ring import Shape
-from canter.data.selectors import MixIn, Prioritised, Uniform
 from canter.data.views import Steps
 
 HINDSIGHT = "HerReplayBuffer"
+_ASYNCHRONOUS = "asynchronous learning"
 
 
 def tau(default: float) -> Any:
@@ -41,6 +43,37 @@ def train_freq(default: int) -> Any:
         return whole(1)(name, value[0]) if unit == "step" else (whole(1)(name, value[0]), unit)
 
     return setting(default, check, "Steps in each copy between updates, or `(n, 'episode')`.")
+
+
+def learning_starts(default: int) -> Any:
+    return setting(default, whole(0), "Updates wait until the replay has more steps.")
+
+
+def gradient_steps(default: int) -> Any:
+    help = "Gradient steps in each update: -1 for one per collected step, 0 for none."
+    return setting(default, whole(-1), help)
+
+
+def n_steps(default: int) -> Any:
+    return setting(default, whole(1), "Rewards in a target before it bootstraps.", fixed=True)
+
+
+def prioritized(default: bool) -> Any:
+    return setting(default, flag, "Replay items with large errors more.", fixed=True)
+
+
+def priority_alpha(default: float) -> Any:
+    return setting(default, real(0, 1), "The exponent of priorities.", fixed=True)
+
+
+def priority_beta(default: Schedule) -> Any:
+    help = "The exponent of importance weights: a number or a schedule."
+    return setting(default, schedule(real(0, 1)), help)
+
+
+def replay_shards() -> Any:
+    help = "Further workers that hold the replay between them; 0 keeps it with the learner."
+    return setting(0, whole(0), help, fixed=True)
 
 
 def target_update_interval(default: int) -> Any:
@@ -99,7 +132,7 @@ class BufferOptions(Settings):
 @dataclass(frozen=True)
 class ReplayConfig(fields.Config):
     buffer_size: int = setting(1_000_000, whole(1), "Steps that the replay holds.", fixed=True)
-    learning_starts: int = setting(100, whole(0), "Updates wait until the replay has more steps.")
+    learning_starts: int = learning_starts(100)
     prefill: Any = setting(
         None,
         _prefill,
@@ -110,18 +143,12 @@ class ReplayConfig(fields.Config):
     batch_size: int = fields.batch_size(256)
     tau: float = tau(0.005)
     train_freq: int | tuple[int, str] = train_freq(1)
-    gradient_steps: int = setting(
-        1, whole(-1), "Gradient steps in each update: -1 for one per collected step, 0 for none."
-    )
+    gradient_steps: int = gradient_steps(1)
     max_grad_norm: float | None = fields.max_grad_norm(None)
-    n_steps: int = setting(1, whole(1), "Rewards in a target before it bootstraps.", fixed=True)
-    prioritized: bool = setting(False, flag, "Replay items with large errors more.", fixed=True)
-    priority_alpha: float = setting(0.6, real(0, 1), "The exponent of priorities.", fixed=True)
-    priority_beta: Schedule = setting(
-        LinearSchedule(0.4, 1.0),
-        schedule(real(0, 1)),
-        "The exponent of importance weights: a number or a schedule.",
-    )
+    n_steps: int = n_steps(1)
+    prioritized: bool = prioritized(False)
+    priority_alpha: float = priority_alpha(0.6)
+    priority_beta: Schedule = priority_beta(LinearSchedule(0.4, 1.0))
     priority_eps: float = setting(1e-6, real(0, above=True), "Added to each error.", fixed=True)
     mix_in: float | None = setting(
         None,
@@ -172,6 +199,8 @@ class ReplayConfig(fields.Config):
             "param_noise": self.param_noise,
             HINDSIGHT: hindsight,
             "a recurrent policy": self.recurrent,
+            _ASYNCHRONOUS: self.asynchronous,
+            "a train_freq in episodes": self.episodes,
         }
         for (one, other), reason in _CLASHES.items():
             if chosen[one] and chosen[other]:
@@ -211,6 +240,16 @@ class ReplayConfig(fields.Config):
         """The share of random actions."""
         return 0.0
 
+    def exploring(self, job: Collect) -> Collect:
+        """An asynchronous job, with each actor's own exploration."""
+        return job
+
+    @property
+    def appraisal(self) -> Appraisal | None:
+        """How the actors work out first priorities, if they do."""
+        wanted = self.asynchronous and self.prioritized
+        return Appraisal(self.n_steps, self.gamma) if wanted else None
+
     def target_move(self, progress: Progress) -> float:
         """How far the acting network's target moves before this iteration's gradient steps."""
         return 0.0
@@ -240,14 +279,16 @@ class ReplayConfig(fields.Config):
         return Hindsight(shape.observations, strategy, her.n_sampled_goal, her.copy_info_dict)
 
     def replay(self, seed: int, shape: Shape) -> Replay:
-        def selector(size: int) -> Uniform:
-            if self.prioritized:
-                return Prioritised(size, self.priority_alpha, self.priority_eps)
-            return Uniform() if self.mix_in is None else MixIn(self.mix_in)
+        return self._recipe(shape, self.buffer_size).make(seed)
 
-        replay = Replay(shape, self.buffer_size, self.view(shape), selector, seed)
-        replay.bootstraps_time_outs = self.replay_buffer_kwargs.handle_timeout_termination
-        return replay
+    def lanes(self, seed: int, shape: Shape, count: int) -> Callable[[int], Replay]:
+        """Makes each of `count` replays that together hold `buffer_size` steps."""
+        return functools.partial(self._recipe(shape, self.buffer_size // count).lane, seed)
+
+    def _recipe(self, shape: Shape, capacity: int) -> ReplayRecipe:
+        priorities = (self.priority_alpha, self.priority_eps) if self.prioritized else None
+        bootstraps = self.replay_buffer_kwargs.handle_timeout_termination
+        return ReplayRecipe(shape, capacity, self.view(shape), priorities, self.mix_in, bootstraps)
 
 
 _CLASHES = {
@@ -255,4 +296,7 @@ _CLASHES = {
     (HINDSIGHT, "n_steps"): "the later steps of a window did not aim at the new goal",
     (HINDSIGHT, "a recurrent policy"): "the recurrent state was formed with the old goal",
     ("param_noise", "a recurrent policy"): "the distance is measured on single steps",
+    (_ASYNCHRONOUS, "mix_in"): "no one actor has the newest items",
+    (_ASYNCHRONOUS, HINDSIGHT): "the replay is kept apart from compute_reward",
+    (_ASYNCHRONOUS, "a train_freq in episodes"): "the actors return chunks of one length",
 }

@@ -16,7 +16,8 @@ from jax import Array
 
 from canter.algos import fields, replay_config
 from canter.algos.bundle import Hyper
-from canter.algos.off_policy import SKIPPED, Descent, Minibatch, OffPolicy
+from canter.algos.descent import Descent
+from canter.algos.off_policy import SKIPPED, Minibatch, OffPolicy
 from canter.core import seeds
 from canter.core.errors import SettingError
 from canter.core.records import Progress
@@ -28,6 +29,7 @@ from canter.nets.layers import Initialiser
 from canter.nets.options import FEED_FORWARD, SoftOptions
 from canter.nets.q_network import count_choices
 from canter.nets.weights import Packing
+from canter.ops.devices import Devices
 from canter.ops.losses import quantile_huber
 
 # Of the largest entropy that the legal actions allow. docs/benchmarks.md has the measurements.
@@ -77,11 +79,21 @@ class SACConfig(replay_config.ReplayConfig):
     sde_sample_freq: int = fields.sde_sample_freq()
     use_sde_at_warmup: bool = setting(False, flag, "gSDE, not random actions, fills the replay.")
     use_masking: bool | None = fields.use_masking()
+    asynchronous: bool = setting(
+        False, flag, "Workers keep collecting during updates, as in Ape-X.", fixed=True
+    )
+    max_policy_lag: int = fields.max_policy_lag(4)
+    publish_interval: int = fields.publish_interval()
+    replay_shards: int = replay_config.replay_shards()
     policy_kwargs: SoftOptions = fields.policy_kwargs(SoftOptions)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         options = self.policy_kwargs
+        if not self.asynchronous:
+            self.refuse(
+                ("max_policy_lag", "publish_interval", "replay_shards"), "asynchronous=True"
+            )
         if not self.use_sde:
             self.refuse(("sde_sample_freq", "use_sde_at_warmup"), "use_sde=True")
             options.refuse(("log_std_init", "use_expln", "clip_mean"), "use_sde=True")
@@ -121,6 +133,7 @@ class SoftActorCritic:
             "critic": policy.critics,
             "critic_target": policy.critics,
         }
+        policy.temperature = None if isinstance(config.ent_coef, str) else config.ent_coef
         if isinstance(config.ent_coef, str):
             first = np.log([_first_temperature(config.ent_coef)]).astype(np.float32)
             self.packings["ent_coef"] = Packing({"log": first})
@@ -214,7 +227,13 @@ class SoftActorCritic:
 
 
 def assemble(
-    config: SACConfig, observations: Layout, actions: Layout, *, seed: int, normalize: bool
+    config: SACConfig,
+    observations: Layout,
+    actions: Layout,
+    *,
+    seed: int,
+    normalize: bool,
+    devices: Devices,
 ) -> OffPolicy:
     options = config.policy_kwargs
     head: Any
@@ -246,4 +265,4 @@ def assemble(
         atoms=options.n_quantiles or 1,
         norm=bool(config.param_noise),
     )
-    return OffPolicy(config, SoftActorCritic(config, policy))
+    return OffPolicy(config, SoftActorCritic(config, policy), devices)

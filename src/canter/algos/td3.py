@@ -9,7 +9,8 @@ from jax import Array
 
 from canter.algos import fields, replay_config
 from canter.algos.bundle import Hyper
-from canter.algos.off_policy import SKIPPED, Descent, Minibatch, OffPolicy
+from canter.algos.descent import Descent
+from canter.algos.off_policy import SKIPPED, Minibatch, OffPolicy
 from canter.core import seeds
 from canter.core.records import Progress
 from canter.core.schedules import Schedule
@@ -19,6 +20,7 @@ from canter.nets.actors import ActorPolicy, DeterministicHead, count_continuous
 from canter.nets.inputs import Inputs
 from canter.nets.layers import Initialiser
 from canter.nets.options import FEED_FORWARD, CriticOptions, OneCriticOptions
+from canter.ops.devices import Devices
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,13 @@ class DeterministicPolicyGradient:
 
 
 def assemble(
-    config: DDPGConfig, observations: Layout, actions: Layout, *, seed: int, normalize: bool
+    config: DDPGConfig,
+    observations: Layout,
+    actions: Layout,
+    *,
+    seed: int,
+    normalize: bool,
+    devices: Devices,
 ) -> OffPolicy:
     options = config.policy_kwargs
     policy = ActorPolicy(
@@ -122,4 +130,4 @@ def assemble(
         atoms=1,
         norm=bool(config.param_noise),
     )
-    return OffPolicy(config, DeterministicPolicyGradient(config, policy))
+    return OffPolicy(config, DeterministicPolicyGradient(config, policy), devices)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from canter.algos import a2c, dqn, ppo, sac, td3
+from canter.algos import a2c, apex, appo, dqn, impala, ppo, sac, td3
 from canter.api.arguments import Arguments
-from canter.api.families import OffPolicyModel, OnPolicyModel, StochasticModel
+from canter.api.families import OffPolicyModel, OnPolicyModel, StochasticModel, VTraceModel
 from canter.api.model import ALGORITHMS, Model
 from canter.api.saving import SavedModel
 
@@ -110,6 +110,38 @@ class DDPG(OffPolicyModel):
         f"{_SB3_HEAD} action_noise {_SB3_REPLAY} {_SB3_TAIL.removeprefix('stats_window_size')}",
     )
     _assemble = staticmethod(td3.assemble)
+
+
+@_public
+class IMPALA(VTraceModel):
+    """An actor-critic whose workers keep collecting, with V-trace to correct for their lag."""
+
+    _arguments = Arguments("IMPALA", impala.IMPALAConfig, "")
+    _assemble = staticmethod(impala.assemble)
+
+
+@_public
+class APPO(VTraceModel):
+    """IMPALA with PPO's clipped objective, a target network and an optional KL penalty."""
+
+    _arguments = Arguments("APPO", appo.APPOConfig, "")
+    _assemble = staticmethod(appo.assemble)
+
+
+@_public
+class ApeX(OffPolicyModel):
+    """Double, dueling, n-step, prioritised DQN, whose actors each explore at their own rate."""
+
+    _arguments = Arguments("ApeX", apex.ApeXConfig, "")
+    _assemble = staticmethod(dqn.assemble)
+
+
+@_public
+class R2D2(OffPolicyModel):
+    """Ape-X with an LSTM: sequences, stored state, burn-in and value rescaling."""
+
+    _arguments = Arguments("R2D2", apex.R2D2Config, "")
+    _assemble = staticmethod(dqn.assemble)
 
 
 def load(path: Any, env: Any = None, **overrides: Any) -> Model:

@@ -62,10 +62,13 @@ class Arguments:
         if not isinstance(name, str):
             return given
         tuned = find_preset(self.algorithm, name).settings
-        if isinstance(workers := given.get("workers"), int) and workers > tuned.get(
-            "n_envs", workers
-        ):
-            warn(f"The preset {name} is tuned for {tuned.pop('n_envs')} copies, not {workers}.")
+        workers, copies = given.get("workers"), tuned.get("n_envs")
+        if isinstance(workers, int) and workers > 0 and copies and "n_envs" not in given:
+            if workers < copies and copies % workers and self._config.asynchronous:  # type: ignore[attr-defined]
+                tuned["n_envs"] = copies + -copies % workers
+                warn(f"The preset {name} is tuned for {copies} copies, not {tuned['n_envs']}.")
+            if workers > copies:
+                warn(f"The preset {name} is tuned for {tuned.pop('n_envs')} copies, not {workers}.")
         if is_instance(env) and "n_envs" not in given:
             slots, wanted = getattr(env, "num_envs", 1), tuned.pop("n_envs", 1)
             if slots != wanted:

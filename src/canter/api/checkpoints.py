@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from canter.api import run_record
 from canter.api.saving import model_state, replay_state
 from canter.core.errors import CanterError, StorageError, warn
+from canter.core.records import State
 from canter.run import archive
 from canter.run.folder import RunFolder
 
@@ -54,13 +55,18 @@ class Checkpoints:
         except CanterError:
             return True
 
-    def offer_best(self, score: float | None, evaluated: bool = True) -> None:
+    def offer_best(
+        self, score: float | None, snapshot: State | None = None, evaluated: bool = True
+    ) -> None:
         if score is not None and score > self._best and (evaluated or self._best_is_a_guess()):
             about = {"best": {"score": score, "evaluated": evaluated}}
             with _going_on(), self._session.phases.timing("saving"):
-                archive.write(self._folder.best, model_state(self._model) | about)
+                state = snapshot or model_state(self._model)
+                archive.write(self._folder.best, state | about)
                 self._best = score
-                self._model._announce(self._folder.best, "best")
+                self._model._announce(
+                    self._folder.best, "best", state["trainer"]["progress"]["steps"]
+                )
 
     def _offer_by_training(self) -> None:
         if self._session.options.eval_freq is None:

@@ -11,10 +11,14 @@ from canter.api.stored_settings import absent
 from canter.core import errors, seeds
 from canter.core.errors import SettingError, UsageError
 from canter.core.records import Episode
-from canter.envs.interface import is_bare, time_limit
+from canter.envs.interface import is_bare
 from canter.envs.make import Recipe, is_instance, kept_kwargs, make_envs
+from canter.envs.slots import Slots, closed_on_failure
 from canter.envs.stepping import Envs
 from canter.envs.values import VALUE_ERRORS, read
+from canter.run.player import Player
+from canter.run.pool import Where
+from canter.run.workers import Workers
 
 if TYPE_CHECKING:
     from canter.api.model import Model
@@ -33,12 +37,27 @@ class Play(NamedTuple):
     seed: int | None = None
 
 
-def open_for(model: "Model", env: Any, *, beside_training: bool = False) -> Envs:
+def _recipe(model: "Model", env: Any) -> Recipe:
     if env is None:
         raise SettingError("Evaluation needs an environment: an id, a function or an instance.")
-    spaces, recipe = (model._observations, model._actions), model._run.recipe()
+    recipe = model._run.recipe()
     kwargs = kept_kwargs(recipe.env_kwargs, model._env_id, env)
-    recipe = dataclasses.replace(recipe, n_envs=None, env_kwargs=kwargs)
+    if not is_instance(env) or env is model._source:
+        for lacking in absent([recipe.wrappers, kwargs]):
+            lacking()
+    return dataclasses.replace(recipe, n_envs=None, env_kwargs=kwargs)
+
+
+def players_for(model: "Model", env: Any, workers: int, where: Where) -> Workers:
+    envs = Workers(env, _recipe(model, env), workers, where, Player)
+    envs.use_masking = getattr(model, "use_masking", None)
+    with closed_on_failure(envs):
+        envs.check_spaces(model._observations, model._actions, exactly=False)
+    return envs
+
+
+def open_for(model: "Model", env: Any, *, beside_training: bool = False) -> Envs:
+    spaces, recipe = (model._observations, model._actions), _recipe(model, env)
     if is_instance(env) and env is not model._source:
         as_given = Recipe(atari_preprocessing=recipe.atari_preprocessing and not recipe.wrappers)
         envs = make_envs(env, as_given)
@@ -50,8 +69,6 @@ def open_for(model: "Model", env: Any, *, beside_training: bool = False) -> Envs
                 "id or a function, so that Canter does."
             )
     else:
-        for lacking in absent([recipe.wrappers, recipe.env_kwargs]):
-            lacking()
         envs = make_envs(env, recipe)
     envs.check_spaces(*spaces, exactly=False)
     _protect_training(model, envs, beside_training)
@@ -71,8 +88,8 @@ def _protect_training(model: "Model", envs: Envs, beside_training: bool) -> None
     model._trainer.leave_episodes()
 
 
-def check_rewards(envs: Envs) -> None:
-    if not envs.monitored and _CHANGE_REWARDS & envs.traits.classes:
+def check_rewards(envs: Slots) -> None:
+    if not envs.traits.monitored and _CHANGE_REWARDS & envs.traits.classes:
         errors.warn(
             f"A wrapper changes the rewards of {envs.name}, so these are not its true returns. "
             "Evaluate without it, or put RecordEpisodeStatistics or Monitor inside it."
@@ -82,7 +99,7 @@ def check_rewards(envs: Envs) -> None:
 def play(model: Any, envs: Envs, how: Play) -> list[Episode]:
     """Each slot plays a fixed share of the episodes, so that short ones are not favoured."""
     owed = np.array([(how.episodes + slot) // envs.count for slot in range(envs.count)])
-    cap, cut = how.cap or max(time_limit(envs.env) or 0, EPISODE_CAP), 0
+    cap, cut = how.cap or max(envs.traits.time_limit or 0, EPISODE_CAP), 0
     played: list[Episode] = []
     while owed.any():  # one slot of a vector cannot be reset alone, so a cut starts a new round
         path = (len(played),) if played else ()
@@ -92,11 +109,15 @@ def play(model: Any, envs: Envs, how: Play) -> list[Episode]:
         )
         cut += _round(model, envs, how, given, cap, owed, played)
     if cut:
-        errors.warn(
-            f"{cut} of {len(played)} episodes of {envs.name} had not ended after {cap:,} steps, "
-            "and were cut there. Give the environment a time limit, or raise max_episode_steps."
-        )
+        warn_of_cuts(cut, len(played), envs, cap)
     return played
+
+
+def warn_of_cuts(cut: int, played: int, envs: Slots, cap: int) -> None:
+    errors.warn(
+        f"{cut} of {played} episodes of {envs.name} had not ended after {cap:,} steps, and were "
+        "cut there. Give the environment a time limit, or raise max_episode_steps."
+    )
 
 
 def _round(

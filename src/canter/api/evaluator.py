@@ -3,7 +3,7 @@
 import contextlib
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,12 +11,14 @@ import numpy as np
 
 from canter.api.episodes import Play, check_rewards, open_for, play
 from canter.api.learn_options import LearnOptions
+from canter.api.saving import model_state
 from canter.core import seeds
 from canter.core.errors import SettingError
 from canter.core.files import replacing
-from canter.core.records import State
+from canter.core.records import Episode, State
 from canter.envs.make import is_instance
 from canter.envs.statistics import frozen_at
+from canter.run import archive
 
 if TYPE_CHECKING:
     from canter.api.model import Model
@@ -33,7 +35,7 @@ class Evaluator:
             if Path(path).is_file():
                 raise SettingError(f"{path} is a file. Choose a folder for the evaluations.")
         with _generators_kept():
-            self._envs = open_for(model, env, beside_training=True)
+            self._envs = self._open(env)
         if how.warn:
             check_rewards(self._envs)
         self._log = log_folder and Path(log_folder, "evaluations.npz").absolute()
@@ -41,9 +43,13 @@ class Evaluator:
         self.best = self.last = -math.inf
         self.improved = False
         self.history: dict[str, list[Any]] = {name: [] for name in _COLUMNS}
+        self.on_score: Callable[[float, State | None], None] | None = None
+
+    def _open(self, env: Any) -> Any:
+        return open_for(self._model, env, beside_training=True)
 
     @classmethod
-    def for_learn(cls, model: "Model", options: LearnOptions) -> Self | None:
+    def for_learn(cls, model: "Model", options: LearnOptions, **more: Any) -> Self | None:
         if options.eval_freq is None:
             return None
         if (env := options.eval_env) is None and is_instance(env := model._source):
@@ -54,7 +60,9 @@ class Evaluator:
         path, folder = options.eval_log_path, model._folder
         own = folder and path and Path(path).absolute() == folder.path  # it keeps its best itself
         how = Play(options.n_eval_episodes)
-        evaluator = cls(model, env, how, path or (folder and folder.path), None if own else path)
+        evaluator = cls(
+            model, env, how, path or (folder and folder.path), None if own else path, **more
+        )
         earlier, model._evaluator = model._evaluator, evaluator
         if earlier and earlier._log == evaluator._log:  # a later `learn` adds to the same record
             evaluator.set_state(earlier.get_state())
@@ -67,39 +75,52 @@ class Evaluator:
             self.best = float(np.nanmean(saved["results"], 1).max())
             self.history |= {name: saved[name].tolist() for name in _COLUMNS if name in saved}
 
-    def evaluate(self) -> float:
-        """Play the episodes, record their scores for the log's next row, and return the mean."""
-        model, history, logger = self._model, self.history, self._model.logger
-        seed = seeds.derive(model.seed, seeds.Stream.EVALUATION, model.num_timesteps, 1)
-        with model._timing("evaluating"), self._apart(seed):
+    def _seed(self, step: int) -> int:
+        return seeds.derive(self._model.seed, seeds.Stream.EVALUATION, step, 1)
+
+    def evaluate(self) -> None:
+        """Play the episodes, and record their scores for the log's next row."""
+        model, step = self._model, self._model.num_timesteps
+        with model._timing("evaluating"), self._apart(seed := self._seed(step)):
             played = play(model, self._envs, self.how._replace(seed=seed))
+        model.logger.name_to_value |= self._note(played, step)
+        model.logger._row_wanted = True
+        self._save(step, None)
+
+    def catch_up(self, stopped: Callable[[], Any], *, wholly: bool = False) -> None:
+        """Log what has been scored since. It waits for no more once `stopped()` is true."""
+
+    def _note(self, played: list[Episode], step: int) -> dict[str, float]:
         returns, lengths = [x.reward for x in played], [x.length for x in played]
         self.last = float(np.mean(returns))
-        for name, value in zip(_COLUMNS, (model.num_timesteps, returns, lengths)):
-            history[name].append(value)
-        logger.record("eval/mean_reward", self.last)
-        logger.record("eval/std_reward", float(np.std(returns)))
-        logger.record("eval/mean_ep_length", float(np.mean(lengths)))
-        if successes := [x.success for x in played if x.success is not None]:
-            logger.record("eval/success_rate", float(np.mean(successes)))
-            history["successes"].append(successes)
-        logger._row_wanted = True
         self.improved = self.last > self.best
-        with model._timing("saving"):
-            self._save()
-        return self.last
+        for name, value in zip(_COLUMNS, (step, returns, lengths)):
+            self.history[name].append(value)
+        row = {
+            "eval/mean_reward": self.last,
+            "eval/std_reward": float(np.std(returns)),
+            "eval/mean_ep_length": float(np.mean(lengths)),
+        }
+        if successes := [x.success for x in played if x.success is not None]:
+            row["eval/success_rate"] = float(np.mean(successes))
+            self.history["successes"].append(successes)
+        return row
 
-    def _save(self) -> None:
+    def _save(self, step: int, snapshot: State | None) -> None:
+        """`snapshot` is the model that was scored, unless that is the present one."""
         model = self._model
-        if self._log:
-            with replacing(self._log) as file:
-                arrays: Any = {name: _padded(rows) for name, rows in self.history.items() if rows}
-                np.savez(file, **arrays)
-        if self.improved:
-            self.best = self.last
-            if self._best_path:
-                model.save(self._best_path)
-                model._announce(self._best_path, "best")
+        with model._timing("saving"):
+            if self._log:
+                with replacing(self._log) as file:
+                    arrays: Any = {name: _padded(x) for name, x in self.history.items() if x}
+                    np.savez(file, **arrays)
+            if self.improved:
+                self.best = self.last
+                if self._best_path:
+                    archive.write(self._best_path, snapshot or model_state(model))
+                    model._announce(self._best_path, "best", step)
+        if self.on_score:
+            self.on_score(self.last, snapshot)
 
     @contextlib.contextmanager
     def _apart(self, seed: int) -> Iterator[None]:

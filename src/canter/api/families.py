@@ -17,12 +17,15 @@ from canter.core.errors import (
 )
 from canter.core.spaces import Layout, space_from_state
 from canter.data.hindsight import Hindsight
+from canter.data.lanes import SplitReplay
+from canter.data.ring import Shape
 from canter.envs.slots import Slots
 from canter.envs.statistics import NORMALISERS
 from canter.envs.stepping import Envs
 from canter.run import archive
 from canter.run.folder import check_path
 from canter.run.memory import check_replay_fits
+from canter.run.shards import LocalShard, RemoteShards
 from canter.run.workers import Workers
 
 
@@ -50,19 +53,47 @@ class OnPolicyModel(StochasticModel):
         return self._predictor.values(self._predictor.read(observation, state, episode_start, None))
 
 
+class VTraceModel(OnPolicyModel):
+    _log_interval = 10
+
+    @property
+    def _has_replay(self) -> bool:
+        return self.mix_in is not None
+
+
 class OffPolicyModel(Model):
-    _has_replay = True
+    _logs_by_episodes = True
     _log_interval = 4
+
+    @property
+    def _has_replay(self) -> bool:
+        return True
+
+    def _make_store(self, shape: Shape, envs: Slots) -> Any:
+        config, seed = self._algorithm.config, self.seed
+        if not config.asynchronous:
+            replay = super()._make_store(shape, envs)
+            check_replay_fits(replay.bytes_needed(), config.buffer_size)
+            return replay
+        shares = envs.shares if isinstance(envs, Workers) else [range(envs.count)]
+        make = config.lanes(seed, shape._replace(slots=len(shares[0])), len(shares))
+        size, count = config.buffer_size, config.replay_shards
+        shards: Any
+        if count:
+            shards = RemoteShards(make, len(shares), size, count, self._run.where())
+            self._held.callback(shards.close)
+        else:
+            (shards := LocalShard()).open(make, range(len(shares)), size)
+        return SplitReplay(shards, shares, seed)
 
     def _use(self, source: Any, envs: Slots) -> None:
         super()._use(source, envs)
-        replay: Any = self._trainer.store
+        view = getattr(self._trainer.store, "view", None)
         envs.final_masks = True
-        _check_wrappers(envs, hindsight=isinstance(replay.view, Hindsight))
-        check_replay_fits(replay.bytes_needed(), self.buffer_size)
-        if isinstance(replay.view, Hindsight):
-            replay.view.compute_reward = envs.find_method("compute_reward")
-            if replay.view.compute_reward is None:
+        _check_wrappers(envs, hindsight=isinstance(view, Hindsight))
+        if isinstance(view, Hindsight):
+            view.compute_reward = envs.find_method("compute_reward")
+            if view.compute_reward is None:
                 raise EnvError(
                     f"Hindsight needs {envs.name} to have compute_reward(achieved_goal, "
                     "desired_goal, info), working on batches. Add that method."

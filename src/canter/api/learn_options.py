@@ -26,10 +26,13 @@ class LearnOptions(Settings):
     n_eval_episodes: int = setting(5, whole(1), "")
     eval_log_path: str | None = setting(None, optional(check_path), "")
     max_seconds: float | None = setting(None, limit, "")
+    eval_workers: int = setting(0, whole(0, 1024), "")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.eval_env is not None and self.eval_freq is None:
             object.__setattr__(self, "eval_freq", EVAL_FREQ)
         if self.eval_freq is None:
-            self.refuse(("n_eval_episodes", "eval_log_path"), "eval_env or eval_freq")
+            self.refuse(
+                ("n_eval_episodes", "eval_log_path", "eval_workers"), "eval_env or eval_freq"
+            )

@@ -87,7 +87,7 @@ class Logs(Writer):
         return path
 
     def write(self, row: Row, step: int) -> None:
-        self._last_step = step
+        self._last_step = max(self._last_step, step)  # a background evaluation comes late
         for writer in self._writers:
             writer.write(row, step)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
@@ -30,10 +30,12 @@ from canter.core.spaces import Layout
 from canter.data.normaliser import Normaliser
 from canter.data.ring import Shape
 from canter.envs.make import describing_id, make_envs
-from canter.envs.slots import Slots
+from canter.envs.slots import Slots, closed_on_failure
+from canter.ops.devices import Devices
 from canter.report.episodes import RecentEpisodes
 from canter.report.logger import Logger
 from canter.run import runtime
+from canter.run.asynchronous import AsynchronousTrainer
 from canter.run.folder import RunFolder
 from canter.run.scripts import at_random
 from canter.run.trainer import Trainer
@@ -49,12 +51,13 @@ class Model:
     _arguments: ClassVar[Arguments]
     _assemble: ClassVar[Callable[..., Any]]
     _log_interval: ClassVar[int]
-    _has_replay: ClassVar[bool] = False  # and so, as in SB3, logs by episodes
+    _logs_by_episodes: ClassVar[bool] = False  # as SB3's off-policy algorithms do
 
     def __init__(self, policy: str, env: Any, *args: Any, **settings: Any) -> None:
         config, run = self._arguments.parse(policy, env, args, settings)
         envs = _open(env, config, run)
-        with _closed_on_failure(envs):
+        self._held = contextlib.ExitStack()  # further workers, which end with the environments'
+        with closed_on_failure(envs), closed_on_failure(self._held):
             self._build(config, run, envs.observations, envs.actions, envs)
             self._use(env, envs)
 
@@ -69,7 +72,8 @@ class Model:
         folder: RunFolder | None = None,
     ) -> None:
         runtime.configure()
-        device = runtime.find_device(run.device)
+        count = run.n_devices or (None if config.asynchronous else 1)
+        devices = Devices(runtime.find_devices(run.device, count))
         seed = seeds.fresh_seed() if run.seed is None else run.seed
         self._network_seed = seed if network_seed is None else network_seed
         self._run = dataclasses.replace(run, seed=seed)
@@ -78,15 +82,21 @@ class Model:
             self._folder.check_free()
         self._observations, self._actions = observations, actions
         self._algorithm = algorithm = type(self)._assemble(
-            config, observations, actions, seed=self._network_seed, normalize=run.normalize
+            config,
+            observations,
+            actions,
+            seed=self._network_seed,
+            normalize=run.normalize,
+            devices=devices,
         )
         store: Any = Parked()
         if envs:
             shape = Shape(observations, actions, envs.count, envs.traits.stacking)
-            store = algorithm.make_store(seed, shape)
+            store = self._make_store(shape, envs)
         shapes = {i: observations.leaves[i].shape for i in algorithm.policy.inputs.normalised}
         normaliser = Normaliser(shapes) if run.normalize else None
-        self._trainer = Trainer(algorithm, store, normaliser, at_random(actions), seed, device)
+        loop = AsynchronousTrainer if config.asynchronous else Trainer
+        self._trainer = loop(algorithm, store, normaliser, at_random(actions), seed, devices)
         self._predictor = Predictor(self._trainer, observations, actions)
         self._episodes = RecentEpisodes(run.stats_window_size, run.info_keys)
         self._logger = Logger()
@@ -100,6 +110,13 @@ class Model:
         self._evaluator: Evaluator | None = None
         self._tracker_id: str | None = None
         self._tensorboards: dict[Path, Path] = {}
+
+    def _make_store(self, shape: Shape, envs: Slots) -> Any:
+        return self._algorithm.make_store(self.seed, shape)
+
+    @property
+    def _has_replay(self) -> bool:
+        return False
 
     def _use(self, source: Any, envs: Slots) -> None:
         self._source, self._envs = source, envs
@@ -142,8 +159,9 @@ class Model:
             overrides = {**overrides, "run_dir": folder.path}
         config, run = saved.settings(cls._arguments, env, overrides)
         model = cls.__new__(cls)
+        model._held = contextlib.ExitStack()
         envs = None if env is None else _open(env, config, run)
-        with _closed_on_failure(envs):
+        with closed_on_failure(envs), closed_on_failure(model._held):
             if envs:
                 envs.check_spaces(saved.observations, saved.actions, exactly=True)
             with saved.bounding_networks():
@@ -176,6 +194,7 @@ class Model:
         n_eval_episodes: int = 5,
         eval_log_path: Any = None,
         max_seconds: float | None = None,
+        eval_workers: int = 0,
         **unknown: Any,
     ) -> Self:
         """Train for `total_timesteps` more steps, rounded up to whole rollouts.
@@ -195,6 +214,7 @@ class Model:
             eval_log_path: a folder for `evaluations.npz` and `best_model.zip`. By default, any
                 `run_dir`.
             max_seconds: stop on the first step after this much wall-clock time.
+            eval_workers: evaluate a snapshot on so many further workers, while training goes on.
         """
         refuse_unknown(unknown, LearnOptions.fields(), "learn")
         interval = self._log_interval if log_interval is _UNSET else log_interval
@@ -206,7 +226,7 @@ class Model:
             reset_num_timesteps,
             progress_bar,
         )
-        ours: Any = eval_env, eval_freq, n_eval_episodes, eval_log_path, max_seconds
+        ours: Any = eval_env, eval_freq, n_eval_episodes, eval_log_path, max_seconds, eval_workers
         self._learn(LearnOptions(*usual, *ours))
         return self
 
@@ -219,6 +239,7 @@ class Model:
             "steps": options.total_timesteps,
             "eval_freq": options.eval_freq,
             "n_eval_episodes": options.eval_freq and options.n_eval_episodes,
+            "eval_workers": options.eval_workers or None,
             "max_seconds": options.max_seconds,
             "settings": stored_settings.store(self._settings(), tables=False),
         }
@@ -235,10 +256,10 @@ class Model:
     def _timing(self, phase: str) -> Any:
         return self._session.phases.timing(phase) if self._session else contextlib.nullcontext()
 
-    def _announce(self, path: Path, kind: str) -> None:
+    def _announce(self, path: Path, kind: str, step: int | None = None) -> None:
         """Tell the trackers of a saved model."""
         if self._session:
-            self._session.logs.model_saved(path, kind, self.num_timesteps)
+            self._session.logs.model_saved(path, kind, self.num_timesteps if step is None else step)
 
     def _ready_to_learn(self, options: LearnOptions, resumed: bool) -> Slots:
         progress, total = self._trainer.progress, options.total_timesteps
@@ -317,9 +338,9 @@ class Model:
             raise UsageError("close was called during learn. Return False from a callback first.")
         if self._envs:
             try:
-                self._trainer.detach()
+                with self._held, contextlib.closing(self._envs):
+                    self._trainer.detach()
             finally:
-                self._envs.close()
                 self._envs = None
 
     def __enter__(self) -> Self:
@@ -346,8 +367,8 @@ class Model:
 
     def _gauges(self) -> dict[str, float]:
         """For each row of the log, whether or not there was an update."""
-        restarts = getattr(self._envs, "restarts", None)
-        return {} if restarts is None else {"rollout/worker_restarts": restarts}
+        envs = self._envs
+        return {"rollout/worker_restarts": envs.pool.restarts} if isinstance(envs, Workers) else {}
 
     def _settings(self) -> dict[str, Any]:
         return stored_settings.plain(self._algorithm.config) | stored_settings.plain(self._run)
@@ -389,24 +410,24 @@ def _copied(value: Any) -> Any:
     return [_copied(item) for item in value] if type(value) is list else value
 
 
-@contextlib.contextmanager
-def _closed_on_failure(envs: Slots | None) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        if envs:
-            envs.close()
-        raise
-
-
 def _open(env: Any, config: Any, run: RunSettings) -> Slots:
     envs: Slots
+    if config.asynchronous and run.workers and (run.n_envs or 0) % run.workers:
+        raise SettingError(
+            f"In asynchronous learning every worker has equally many copies. Make n_envs="
+            f"{run.n_envs} a multiple of workers={run.workers}."
+        )
+    if getattr(config, "replay_shards", 0) > run.workers:
+        raise SettingError(
+            f"replay_shards={config.replay_shards} needs at least as many workers, since each "
+            "worker's steps stay in one shard."
+        )
     if run.workers:
-        envs = Workers(env, run.recipe(), run.workers, run.step_timeout, run.max_restarts)
+        envs = Workers(env, run.recipe(), run.workers, run.where())
     else:
         envs = make_envs(env, run.recipe())
     envs.use_masking, envs.info_keys = getattr(config, "use_masking", None), run.info_keys
-    with _closed_on_failure(envs):
+    with closed_on_failure(envs):
         if run.normalize and "VecNormalize" in envs.traits.classes:
             raise SettingError("normalize=True would normalise a VecNormalize again. Use one.")
         config.check_slots(envs.count)

@@ -1,5 +1,6 @@
 """Finishing a run from its newest whole checkpoint."""
 
+import os
 from typing import Any
 
 from canter.api import run_record, stored_settings
@@ -79,6 +80,14 @@ def _with_objects(saved: SavedModel, values: dict[str, Any], objects: dict[str, 
             "This run's eval_env needs a module, and Canter imports none on a file's word. If you "
             f"trust it, name it: canter.resume(run_dir, eval_env={values['eval_env']!r})."
         )
+    if objects.get("workers") == 0 or objects.get("backend") == "process":
+        values |= {"backend": "process", "ray_address": None}
+    address = values.pop("ray_address", None)
+    if address and "ray_address" not in objects and not os.environ.get("RAY_ADDRESS"):
+        raise SettingError(
+            f"This run was on the Ray cluster at {address!r}, and Canter contacts no host on a "
+            "file's word. Name it again, in RAY_ADDRESS or as ray_address."
+        )
     for name in values.keys() - objects.keys():
         for lacking in stored_settings.absent(values[name]):
             if name == "loggers":
@@ -95,7 +104,7 @@ def _with_objects(saved: SavedModel, values: dict[str, Any], objects: dict[str, 
             else:
                 lacking()
     if not objects.get("eval_freq", True):
-        values |= {"eval_env": None, "n_eval_episodes": 5, "eval_log_path": None}
+        values |= {"eval_env": None, "n_eval_episodes": 5, "eval_log_path": None, "eval_workers": 0}
     trackers = check_loggers("loggers", objects.get("loggers"))
     if trackers and not any(isinstance(x, str | dict) for x in trackers):  # only what it lacked
         named = [x for x in values["loggers"] if isinstance(x, str | dict)]

@@ -32,10 +32,20 @@ if TYPE_CHECKING:
 # These belong to the machine that saved. A file must not choose what a later run opens.
 LOCAL = (
     *("device", "run_dir", "checkpoint_freq", "keep_checkpoints"),
-    *("tensorboard_log", "loggers", "prefill"),
+    *("tensorboard_log", "loggers", "prefill", "n_devices", "backend", "ray_address"),
 )
 # The saved arrays have no meaning under other values of these.
-_STRUCTURAL = ("policy", "normalize", "use_sde", "use_rms_prop", "frame_stack", "preset")
+_STRUCTURAL = (
+    "policy",
+    "normalize",
+    "use_sde",
+    "use_rms_prop",
+    "frame_stack",
+    "preset",
+    "value_rescaling",
+    "asynchronous",
+)
+_OF_WORKERS = ("step_timeout", "max_restarts", "replay_shards")
 _FREE_OPTIONS = ("optimizer_kwargs", "features_extractor_kwargs")
 
 
@@ -148,6 +158,8 @@ class SavedModel:
         with self.reading():
             before = arguments.split(self.values)
         saved = dict(self.values)
+        if overrides.get("workers") == 0:  # then what only workers have goes with them
+            saved = {k: x for k, x in saved.items() if k not in _OF_WORKERS}
         if env is not None and is_instance(env):
             saved["n_envs"] = None  # an instance has as many slots as it has
         if env is not None and "env_kwargs" not in overrides:
@@ -184,13 +196,6 @@ class SavedModel:
         with self.reading():
             if lacks_optimiser:  # then the model can predict and be saved, but cannot learn
                 trainer.optimiser = tuple(self.parameters["policy.optimizer"].values())
-            reseeded, fresh = model.seed != self.values["seed"], trainer.store.get_state()
-            trainer.set_state(state["trainer"])
-            model._episodes.set_state(state["episodes"])
-            model._predictor.set_state(state["predictor"])
-            model._masked = bool(state["masked"])
-            if "replay" in state:
-                trainer.store.set_contents(state["replay"])  # type: ignore[attr-defined]
         try:
             model.set_parameters(self.parameters)
         except SettingError as error:
@@ -198,6 +203,14 @@ class SavedModel:
                 f"The arrays in {self.path} do not fit the network or optimiser that these "
                 f"settings build. {error}"
             ) from None
+        with self.reading():
+            reseeded, fresh = model.seed != self.values["seed"], trainer.store.get_state()
+            trainer.set_state(state["trainer"])
+            model._episodes.set_state(state["episodes"])
+            model._predictor.set_state(state["predictor"])
+            model._masked = bool(state["masked"])
+            if "replay" in state:
+                trainer.store.set_contents(state["replay"])  # type: ignore[attr-defined]
         if reseeded:  # then every random number comes from the new seed
             trainer.leave_episodes()
             trainer.store.set_state(fresh or trainer.store.get_state())

@@ -6,6 +6,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
+from canter.api.background_evaluator import BackgroundEvaluator
 from canter.api.callbacks import callback_state, goes_on, restore_callback
 from canter.api.checkpoints import Checkpoints
 from canter.api.evaluator import Evaluator
@@ -37,13 +38,19 @@ class Session:
         self._trainer, self._callback = model._trainer, options.callback
         self._progress, self._watch = self._trainer.progress, Watch()
         self._watch.reads_infos = self._callback is not None
-        self.phases = Phases(self._watch.seconds)
+        self.phases = Phases(self._watch.seconds, self._trainer.phases)
         self._signal = Interruption(self._wake, terminate=model._folder is not None)
         name = options.tb_log_name or model._arguments.algorithm
         fresh = options.reset_num_timesteps
         self.logs = Logs(model, name, fresh=fresh, saved=saved["logs"] if saved else None)
         self._checkpoints = model._folder and Checkpoints(model, model._folder, self)
-        self._evaluator = Evaluator.for_learn(model, options)
+        self._evaluator: Evaluator | None = (
+            BackgroundEvaluator.for_learn(model, options, workers=options.eval_workers)
+            if options.eval_workers
+            else Evaluator.for_learn(model, options)
+        )
+        if self._evaluator and self._checkpoints:
+            self._evaluator.on_score = self._checkpoints.offer_best
         self._locals, self.cleanup = StepLocals(envs, self=model), contextlib.ExitStack()
 
     def run(self, config: dict[str, Any]) -> None:
@@ -61,17 +68,17 @@ class Session:
                     finished = self._listen()
                 self._end(finished)
             except (Exception, KeyboardInterrupt) as error:
+                if not self._checkpoints:
+                    raise
                 signal = self._signal
-                if self._checkpoints and signal.caught and not signal.insisted:
-                    # The signal also reached the environments' own processes, and ended them.
+                # A signal may also have reached the environments' own processes, and ended them.
+                signalled = bool(signal.caught) and not signal.insisted
+                if signalled or isinstance(error, WorkerError):
                     self._trainer.leave_episodes()
-                    self._checkpoints.stopped(announce=True)
+                    self._checkpoints.stopped(announce=signalled)
+                if signalled:
                     return
-                if self._checkpoints and isinstance(error, WorkerError):
-                    self._trainer.leave_episodes()
-                    self._checkpoints.stopped(announce=False)
-                if self._checkpoints:
-                    self._checkpoints.after_failure(error, save=not signal.insisted)
+                self._checkpoints.after_failure(error, save=not signal.insisted)
                 raise
 
     def _begin(self) -> None:
@@ -121,6 +128,9 @@ class Session:
         if self._checkpoints:
             self._checkpoints.begin(config, resuming=bool(self._saved))
 
+    def _is_stopped(self) -> bool:
+        return self._signal.caught is not None
+
     def _wake(self) -> None:
         self._watch.wake_at = 0
 
@@ -137,7 +147,7 @@ class Session:
         callback, trainer, signal = self._callback, self._trainer, self._signal
         timed, seconds = self.options.max_seconds, self._watch.seconds
         self._set_alarm()
-        for event in trainer.run(self._watch):
+        for event in self.cleanup.enter_context(contextlib.closing(trainer.run(self._watch))):
             if event is Event.UPDATED:
                 self._updated()
             elif event is Event.STEPPED:
@@ -179,7 +189,7 @@ class Session:
         if self._envs.traits.has_curriculum:
             with self.phases.timing("environment"):
                 self._envs.tell(1 - progress.remaining, model._episodes.mean_return())
-        count = self._episodes if model._has_replay else self._iterations
+        count = self._episodes if model._logs_by_episodes else self._iterations
         if interval and (count >= self._next_log or progress.spent):
             self._next_log = _next_multiple(count, interval)
             model.logger._row_wanted = True
@@ -189,10 +199,10 @@ class Session:
         """Evaluate, log and save, if it is time."""
         model, steps, passed = self._model, self._progress.steps, self._passed
         self._passed, every = steps, self.options.eval_freq
-        if every and steps // every > passed // every and self._evaluator:
-            mean = self._evaluator.evaluate()
-            if self._checkpoints:
-                self._checkpoints.offer_best(mean)
+        if every and self._evaluator:
+            if steps // every > passed // every:
+                self._evaluator.evaluate()
+            self._evaluator.catch_up(self._is_stopped)
         if model.logger._row_wanted:
             self._log(updated)
         if self._checkpoints:
@@ -216,6 +226,7 @@ class Session:
             **{f"time/{name}": round(x, 3) for name, x in self.phases.totals().items()},
             **model._episodes.summary(),
             **model._gauges(),
+            **self._trainer.gauges(),
         }
         with self.phases.timing("saving"):
             if updated and progress.updates > self._logged_updates:
@@ -228,6 +239,8 @@ class Session:
     def _end(self, finished: bool) -> None:
         model, checkpoints = self._model, self._checkpoints
         self._count_episodes()
+        if self._evaluator:
+            self._evaluator.catch_up(self._is_stopped, wholly=True)
         if checkpoints and not finished:  # before the closing row, which a resume takes back
             checkpoints.stopped(announce=bool(self._signal.caught))
         if self._signal.caught and not finished:

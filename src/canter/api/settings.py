@@ -4,11 +4,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from canter.core.errors import SettingError, SettingTypeError, brief
-from canter.core.settings import Settings, flag, keywords, limit, optional, setting, text, whole
+from canter.core.settings import (
+    Settings,
+    flag,
+    keywords,
+    limit,
+    one_of,
+    optional,
+    setting,
+    text,
+    whole,
+)
 from canter.envs.make import Recipe
 from canter.envs.tally import check_info_keys
 from canter.report.trackers import check_loggers
 from canter.run.folder import check_path
+from canter.run.pool import Where
 from canter.run.runtime import check_device
 
 
@@ -33,6 +44,13 @@ class RunSettings(Settings):
     device: str = setting(
         "auto", check_device, "'cpu', 'cuda', 'cuda:N', or 'auto' for JAX's default.", fixed=True
     )
+    n_devices: int | None = setting(
+        None,
+        optional(whole(1)),
+        "Devices that each minibatch is split across. By default all of `device`'s kind in "
+        "asynchronous learning, and otherwise one.",
+        fixed=True,
+    )
     verbose: int = setting(
         0,
         lambda name, value: whole(0, 2)(name, int(value) if isinstance(value, bool) else value),
@@ -53,6 +71,18 @@ class RunSettings(Settings):
     )
     workers: int = setting(
         0, whole(0, 1024), "Processes that hold the copies and act; 0 for none.", fixed=True
+    )
+    backend: str = setting(
+        "process",
+        one_of("process", "ray"),
+        "Where the workers run: 'process' or 'ray'.",
+        fixed=True,
+    )
+    ray_address: str | None = setting(
+        None,
+        optional(text),
+        "The Ray cluster to join. By default RAY_ADDRESS, or else a new local one.",
+        fixed=True,
     )
     step_timeout: float | None = setting(
         None, limit, "Seconds that one reset or step may take in a worker.", fixed=True
@@ -114,12 +144,17 @@ class RunSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.workers:
-            self.refuse(("step_timeout", "max_restarts"), "workers")
+            self.refuse(("backend", "step_timeout", "max_restarts"), "workers")
+        if self.backend != "ray":
+            self.refuse(["ray_address"], "backend='ray'")
         if not self.run_dir:
             self.refuse(("checkpoint_freq", "keep_checkpoints"), "a run_dir to save into")
             for name in ("csv", "jsonl", *["tensorboard"] * (not self.tensorboard_log)):
                 if name in self.loggers:
                     raise SettingError(f"The logger {name!r} needs a run_dir to write into.")
+
+    def where(self) -> Where:
+        return Where(self.backend, self.ray_address, self.step_timeout, self.max_restarts)
 
     def recipe(self) -> Recipe:
         return Recipe(

@@ -23,6 +23,8 @@ _FLAGS: dict[str, tuple[str, Check]] = {
     "seed": ("--seed", whole(0)),
     "run_dir": ("--run-dir", check_path),
     "workers": ("--workers", whole(0)),
+    "backend": ("--backend", text),
+    "eval_workers": ("--eval-workers", whole(0)),
     "eval_freq": ("--eval-freq", whole(1)),
     "n_eval_episodes": ("--eval-episodes", whole(1)),
     "max_seconds": ("--max-seconds", limit),
@@ -128,11 +130,13 @@ def _subject(arguments: argparse.Namespace, filed: dict[str, Any]) -> tuple[str,
 def _take_learn_arguments(values: dict[str, Any], env: str) -> dict[str, Any]:
     if values.get("n_eval_episodes") and "eval_freq" not in values:
         raise SettingError("--eval-episodes (n_eval_episodes) needs --eval-freq (eval_freq).")
+    if values.get("eval_workers") and "eval_freq" not in values:
+        raise SettingError("--eval-workers (eval_workers) needs --eval-freq (eval_freq).")
     learn = {key: value for key in LEARN_KEYS if (value := values.pop(key, None)) is not None}
     if "eval_freq" in learn:
         return learn | {"eval_env": env}
-    learn.pop("n_eval_episodes", None)  # eval_freq=None turns a file's evaluation off
-    return learn
+    # eval_freq=None turns a file's evaluation off.
+    return {key: x for key, x in learn.items() if key not in ("n_eval_episodes", "eval_workers")}
 
 
 def _restore(key: str, stored: Any) -> Any:

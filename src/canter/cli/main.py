@@ -17,11 +17,13 @@ _COMMANDS = {
     "train": "canter.cli.train",
     "resume": "canter.cli.resume",
     "eval": "canter.cli.evaluate",
+    "rollout": "canter.cli.rollout",
     "report": "canter.cli.report",
     "video": "canter.cli.video",
     "export": "canter.cli.export",
 }
 _MODEL_HELP = "a saved model or a run folder"
+_BACKEND_HELP = "process (the default), or ray: the cluster in RAY_ADDRESS, or a local one"
 _ENV_HELP = "a Gymnasium id, or module:Id to import the module that registers it"
 
 
@@ -49,7 +51,15 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="canter", description="Train deep reinforcement-learning agents.")
     parser.add_argument("--version", action="version", version=f"canter {canter.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for add in _add_train, _add_resume, _add_eval, _add_report, _add_video, _add_export:
+    for add in (
+        _add_train,
+        _add_resume,
+        _add_eval,
+        _add_rollout,
+        _add_report,
+        _add_video,
+        _add_export,
+    ):
         add(commands.add_parser)
     return parser, dict(commands.choices)
 
@@ -61,15 +71,17 @@ def _add_train(new: Callable[..., _Parser]) -> None:
         description="Train an agent, with tuned settings where Canter has them for ENV.",
         epilog="example: canter train ppo CartPole-v1 --set learning_rate=lin_1e-3",
     ).add_argument
-    add("algorithm", nargs="?", metavar="ALGO", help="ppo, a2c, dqn, sac, td3 or ddpg")
+    add("algorithm", nargs="?", metavar="ALGO", help="such as ppo, dqn, sac or appo")
     add("env", nargs="?", metavar="ENV", help=_ENV_HELP)
     add("--steps", metavar="N", help="the budget (default: the preset's, or 100k)")
     add("--seed", metavar="S", help="default: a new one, kept in config.json")
     add("--seeds", metavar="S,S,...", help="one run for each, in turn, into DIR/seed-S")
     add("--run-dir", metavar="DIR", help="default: a new folder under runs/")
     add("--workers", metavar="N", help="processes that step the environments (default: 0)")
+    add("--backend", metavar="NAME", help=_BACKEND_HELP)
     add("--eval-freq", metavar="N", help="score the agent every N steps")
     add("--eval-episodes", dest="n_eval_episodes", metavar="N", help="for each score (default: 5)")
+    add("--eval-workers", metavar="N", help="score on N further workers, while training goes on")
     add("--max-seconds", metavar="S", help="stop a run after this long")
     add("--no-preset", action="store_true", help="use the algorithm's defaults")
     add(
@@ -103,6 +115,25 @@ def _add_eval(new: Callable[..., _Parser]) -> None:
     )
     _add_playing(parser, episodes=10)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _add_rollout(new: Callable[..., _Parser]) -> None:
+    add = new(
+        "rollout",
+        help="record episodes",
+        description="Record episodes as a Minari data set, with their infos and statistics.",
+    ).add_argument
+    add("model", metavar="MODEL", help=f"{_MODEL_HELP}; or random; or module:function")
+    add("--episodes", metavar="N", required=True, help="exactly so many")
+    add("--out", metavar="DIR", required=True, help="a new or empty folder")
+    add("--env", metavar="ENV", help=f"{_ENV_HELP} (default: the one it learnt on)")
+    add("--seed", metavar="S", help="of the episodes (default: 0)")
+    add("--workers", metavar="N", help="processes that play them (default: 0)")
+    add("--backend", metavar="NAME", default="process", help=_BACKEND_HELP)
+    add("--stochastic", action="store_true", help="sample a model's actions")
+    add("--epsilon", metavar="E", help="the share of random actions (default: 0)")
+    add("--max-episode-steps", metavar="N", help="cut an episode here")
+    add("--step-timeout", metavar="S", help="stop if a step in a worker takes longer")
 
 
 def _add_report(new: Callable[..., _Parser]) -> None:

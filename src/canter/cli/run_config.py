@@ -6,7 +6,7 @@ from typing import Any
 from canter.core.errors import FormatError
 from canter.run.folder import FORMAT, VERSION
 
-LEARN_KEYS = ("eval_freq", "n_eval_episodes", "max_seconds")
+LEARN_KEYS = ("eval_freq", "n_eval_episodes", "eval_workers", "max_seconds")
 # Where the output went, and the name of values that the file spells out anyway.
 _INCIDENTAL = ("run_dir", "tensorboard_log", "preset")
 

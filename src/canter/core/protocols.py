@@ -47,7 +47,8 @@ class Store(Stateful, Protocol):
     def ready(self) -> bool:
         """Whether it has anything to sample."""
 
-    def sample(self, request: Update) -> Any: ...
+    def sample(self, request: Update) -> Any:
+        """An asynchronous run's store also has `sample_ahead`, and takes its batch back here."""
 
     def feedback(self, batch: Any, errors: Any) -> None: ...
 

@@ -1,6 +1,6 @@
 """The data that moves between layers. T counts steps and B counts slots."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +13,8 @@ Arrays = tuple[Any, ...]
 
 State = dict[str, Any]
 """All that a part needs to go on: nested dicts and lists of arrays and JSON values."""
+
+CLIP = 10.0  # normalised observations and rewards stay within this, as in SB3
 
 
 def savable(info: Any) -> Any:
@@ -71,6 +73,8 @@ class Chunk(NamedTuple):
     state: Arrays = ()  # [B, ...]: the policy's state before the first step
     params: Any = None  # the Params that acted
     infos: Any = None  # [T][B] dicts, where a store asks for them
+    errors: Any = None  # the actor's own estimates, for first priorities
+    slots: Any = None  # [B]: which each column is, unless they are all the run's, in order
 
     def inputs(self) -> list[Any]:
         """The columns with T + 1 rows, in the order that a policy takes them."""
@@ -101,24 +105,39 @@ class Chunk(NamedTuple):
             final=tuple(x[steps] for x in self.final),
             extras=tuple(x[steps] for x in self.extras),
             infos=self.infos and self.infos[steps],
+            errors=None if self.errors is None else self.errors[steps],
+            slots=self.slots,
+        )
+
+    def columns(self, chosen: slice | np.ndarray) -> "Chunk":
+        """These slots, without the infos. Indices give a copy, and a slice a view."""
+        return self._combined(
+            [self], lambda parts, axis: parts[0][(slice(None),) * axis + (chosen,)]
         )
 
     @classmethod
     def joined(cls, chunks: Sequence["Chunk"]) -> "Chunk":
         """The same steps of several groups of slots, side by side."""
-
-        def join(parts: Sequence[Any], axis: int) -> Any:
-            if isinstance(parts[0], tuple):
-                return tuple(join(each, axis) for each in zip(*parts))
-            return None if parts[0] is None else np.concatenate(parts, axis)
-
-        observations, *columns, states, _, infos = zip(*chunks)
+        infos = [chunk.infos for chunk in chunks]
         rows = infos[0] and [[info for part in row for info in part] for row in zip(*infos)]
-        steps: Any = [join(column, 1) for column in columns]
-        return cls._make([Observation(*join(observations, 1)), *steps, join(states, 0), None, rows])
+        return cls._combined(chunks, np.concatenate)._replace(infos=rows)
+
+    @classmethod
+    def _combined(cls, chunks: Sequence["Chunk"], combine: Callable[[Any, int], Any]) -> "Chunk":
+        """`combine` takes one array from each chunk, and their axis of slots."""
+
+        def each(parts: Sequence[Any], axis: int) -> Any:
+            if isinstance(parts[0], tuple):
+                return tuple(each(inner, axis) for inner in zip(*parts))
+            return None if parts[0] is None else combine(parts, axis)
+
+        observations, *columns, states, _, _, errors, slots = zip(*chunks)
+        steps: Any = [each(column, 1) for column in columns]
+        rest = each(states, 0), None, None, each(errors, 1), each(slots, 0)
+        return cls._make([Observation(*each(observations, 1)), *steps, *rest])
 
     def to_state(self) -> State:
-        arrays = {name: _tuples(value) for name, value in zip(self._fields[:-1], self)}
+        arrays = {name: _tuples(x) for name, x in zip(self._fields, self) if name != "infos"}
         return {**arrays, "infos": savable(self.infos)}
 
     @classmethod
@@ -155,14 +174,15 @@ class Noise(NamedTuple):
     held: str = "step"  # or "rollout", as gSDE's matrix is, or "episode"
 
     def draw(
-        self, generators: Sequence[np.random.Generator], count: int, epsilon: float = 0.0
+        self, generators: Sequence[np.random.Generator], count: int, epsilon: Any = 0.0
     ) -> np.ndarray:
-        """[count, generator, ...]"""
+        """[count, generator, ...]. `epsilon` is one number, or a list with each generator's."""
         drawn = np.zeros((count, len(generators), *self.shape), np.float32)
         for slot, generator in enumerate(generators):
             if self.kind == "epsilon":
+                share = epsilon[slot] if isinstance(epsilon, list) else epsilon
                 for row, chance in enumerate(generator.random(count).tolist()):
-                    if chance < epsilon:
+                    if chance < share:
                         drawn[row, slot] = 1 - generator.random(self.shape)
             else:
                 draw = generator.gumbel if self.kind == "gumbel" else generator.normal
@@ -207,6 +227,15 @@ class Progress:
         self.steps = self.budget = self.iterations = 0
 
 
+class Appraisal(NamedTuple):
+    """How an actor works out each step's error from the values that it saw."""
+
+    n_steps: int
+    gamma: float
+    rescaled: bool = False  # the values are those of `ops.rescaling`
+    reward_scale: float | None = None
+
+
 class Collect(NamedTuple):
     """Take this many steps in every slot."""
 
@@ -217,6 +246,11 @@ class Collect(NamedTuple):
     scripted_until: int = 0  # before this step a script acts in the policy's place
     scripted_steps: int = 0  # and for so many from the chunk's start
     keep_infos: bool = False
+    epsilon_spread: float = 0.0  # slot i of N has epsilon ** (1 + this * i / (N - 1))
+    appraisal: Appraisal | None = None
+
+    def epsilons(self, slots: range, total: int) -> list[float]:
+        return [self.epsilon ** (1 + self.epsilon_spread * i / max(total - 1, 1)) for i in slots]
 
     def scripted_from(self, start: int) -> int:
         """The step at which the policy takes over, in a chunk that begins at `start`."""
@@ -251,6 +285,14 @@ class Rollout(NamedTuple):
     epochs: int
 
 
+class Unrolls(NamedTuple):
+    """Each column of the chunk is an unroll, which is learnt from whole."""
+
+    chunk: Chunk
+    indices: Any  # [minibatch, column]; -1 is padding
+    epochs: int
+
+
 class Transitions(NamedTuple):
     """The target of each is `reward + discount * value(next_observation)`."""
 
@@ -281,3 +323,4 @@ class Replayed(NamedTuple):
     weights: Any  # importance weights, or None
     noise: Arrays
     numbers: Any  # of the items, for feedback; only as many minibatches as were asked for
+    origins: Any = None  # where each item is, in a replay that is split

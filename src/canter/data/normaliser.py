@@ -59,9 +59,9 @@ class Normaliser:
         ended = chunk.terminated | chunk.truncated
         self._running = self._running or [0.0] * valid.shape[1]
         returns = []
-        for slot, running in enumerate(self._running):
-            steps, running = valid[:, slot], 0.0 if chunk.first[0, slot] else running
-            for reward, end in zip(chunk.reward[steps, slot].tolist(), ended[steps, slot].tolist()):
+        for at, slot in enumerate(range(valid.shape[1]) if chunk.slots is None else chunk.slots):
+            steps, running = valid[:, at], 0.0 if chunk.first[0, at] else self._running[slot]
+            for reward, end in zip(chunk.reward[steps, at].tolist(), ended[steps, at].tolist()):
                 running = gamma * running + reward
                 returns.append(running)
                 if end:

@@ -1,8 +1,9 @@
 """Replay: one ring of steps, a view that says what an item is, and a selector that picks items."""
 
+import copy
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from canter.core import seeds
 from canter.core.errors import ReplayMismatchError, warn
 from canter.core.records import Chunk, Replayed, State, Update
 from canter.data.ring import Ring, Shape
-from canter.data.selectors import Uniform
+from canter.data.selectors import MixIn, Prioritised, Uniform
 from canter.data.views import Steps
 
 
@@ -69,7 +70,9 @@ class Replay:
         self.added += len(written)
         ids = self.view.admit(ring, chunk, written)
         self._drop_overwritten()
-        self._append(ids, None if errors is None else errors.ravel()[ids - first_id])
+        self._append(
+            ids, None if errors is None else self.view.first_errors(ring, ids, errors, first_id)
+        )
 
     def _append(self, ids: np.ndarray, errors: np.ndarray | None) -> None:
         if len(self._ids) == 0:
@@ -108,9 +111,20 @@ class Replay:
         noise = [generator.standard_normal((request.block, *n), np.float32) for n in request.noise]
         return Replayed(data, weights, tuple(noise), numbers[: request.minibatches])
 
+    def mass(self) -> float:
+        return self.selector.mass(len(self))
+
+    def draw(self, count: int, gamma: float) -> tuple[Any, np.ndarray, np.ndarray | None]:
+        """Items for part of a batch, with their numbers and any priorities."""
+        (numbers,), _ = self.selector.choose(self._generator, self._low, self._high, (1, count), 0)
+        data = self.view.read(self.ring, self._ids.take(numbers % self._size), gamma, None)
+        return data, numbers, self.selector.priorities(numbers)
+
     def feedback(self, batch: Replayed, errors: np.ndarray) -> None:
+        self.correct(batch.numbers.ravel(), errors.ravel())
+
+    def correct(self, numbers: np.ndarray, errors: np.ndarray) -> None:
         """New errors for sampled items. Those for items overwritten since then are dropped."""
-        numbers, errors = batch.numbers.ravel(), errors.ravel()
         if self._low and (live := numbers >= self._low).size != np.count_nonzero(live):
             numbers, errors = numbers[live], errors[live]
         self.selector.feedback(numbers, errors)
@@ -144,6 +158,10 @@ class Replay:
         }
 
     def set_contents(self, contents: State) -> None:
+        if "lanes" in contents:
+            raise ReplayMismatchError(
+                "The saved replay is an asynchronous run's, and this is none."
+            )
         for name, value in self._arrangement().items():
             if (saved := contents["arrangement"][name]) != value:
                 raise ReplayMismatchError(
@@ -156,3 +174,27 @@ class Replay:
         self._append(contents["ids"], None)
         self.selector.set_state(contents["selector"])
         self.added = contents["added"]
+
+
+class ReplayRecipe(NamedTuple):
+    """All that makes a replay, here or in a worker."""
+
+    shape: Shape
+    capacity: int
+    view: Steps
+    priorities: tuple[float, float] | None  # alpha and eps
+    mix_in: float | None
+    bootstraps_time_outs: bool
+
+    def _selector(self, size: int) -> Uniform:
+        if self.priorities:
+            return Prioritised(size, *self.priorities)
+        return Uniform() if self.mix_in is None else MixIn(self.mix_in)
+
+    def make(self, seed: int) -> Replay:
+        replay = Replay(self.shape, self.capacity, copy.deepcopy(self.view), self._selector, seed)
+        replay.bootstraps_time_outs = self.bootstraps_time_outs
+        return replay
+
+    def lane(self, seed: int, index: int) -> Replay:
+        return self.make(seeds.derive(seed, seeds.Stream.SAMPLING, index))

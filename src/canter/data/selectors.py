@@ -11,6 +11,13 @@ _TOP = 1024
 _RUNNING_SUM = np.triu(np.ones((_FAN, _FAN)))
 
 
+def importance(priorities: np.ndarray, beta: float) -> np.ndarray:
+    """(N P(i))^-beta over the largest in each minibatch, in which N and the total cancel."""
+    return ((np.minimum.reduce(priorities, 1, keepdims=True) / priorities) ** beta).astype(
+        np.float32
+    )
+
+
 class Uniform:
     """Every live item is as likely. The others derive from this, and share its interface."""
 
@@ -33,6 +40,13 @@ class Uniform:
         """[minibatch, row] numbers from `low` up to `high`, and importance weights or None."""
         # `integers` costs several times as much, and 53 bits leave no bias that could matter.
         return (generator.random(shape) * (high - low)).astype(np.int64) + low, None
+
+    def mass(self, count: int) -> float:
+        """The weight of `count` live items against those of another replay."""
+        return count
+
+    def priorities(self, numbers: np.ndarray) -> np.ndarray | None:
+        return None
 
     def feedback(self, numbers: np.ndarray, errors: np.ndarray) -> None:
         """The learner's latest errors for these live items."""
@@ -96,6 +110,11 @@ class SumTree:
             places = places // _FAN
             parents[places] = np.add.reduce(families.take(places, 0), 1)
 
+    def total(self) -> float:
+        if self._changed:
+            self._settle()
+        return float(self._levels[0].sum())
+
     def draw(self, generator: np.random.Generator, count: int) -> np.ndarray:
         if self._changed:
             self._settle()
@@ -136,10 +155,13 @@ class Prioritised(Uniform):
         beta: float,
     ) -> tuple[np.ndarray, Any]:
         places = self._tree.draw(generator, shape[0] * shape[1]).reshape(shape)
-        values = self._tree.values.take(places)
-        # (N P(i))^-beta over the largest in the minibatch, in which N and the total cancel.
-        weights = (np.minimum.reduce(values, 1, keepdims=True) / values) ** beta
-        return (places - low) % self._size + low, weights.astype(np.float32)
+        return (places - low) % self._size + low, importance(self._tree.values.take(places), beta)
+
+    def mass(self, count: int) -> float:
+        return self._tree.total()
+
+    def priorities(self, numbers: np.ndarray) -> np.ndarray:
+        return self._tree.values.take(numbers % self._size)
 
     def feedback(self, numbers: np.ndarray, errors: np.ndarray) -> None:
         values = (np.abs(errors, dtype=np.float64) + self._eps) ** self._alpha

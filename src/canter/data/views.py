@@ -32,6 +32,10 @@ class Steps:
         """The same, for the last steps of episodes that were interrupted."""
         return []
 
+    def first_errors(self, ring: Ring, ids: np.ndarray, errors: np.ndarray, first: int) -> Any:
+        """Of new items, from those of the steps just written, of which the first has this id."""
+        return errors.ravel()[ids - first]
+
     def spoilt(self, ring: Ring, ids: Callable[[], np.ndarray]) -> int:
         """How many of the oldest items to drop, though their own step is still in the ring."""
         return 0
@@ -92,6 +96,11 @@ def _sequences(
     )
 
 
+def mixed_error(largest: Any, mean: Any) -> Any:
+    """A sequence's error, from those of its steps (Kapturowski et al. 2019)."""
+    return 0.9 * largest + 0.1 * mean
+
+
 class FixedSequences(Steps):
     """An item is `length` steps to learn from, after up to `burn_in` that only set the state.
 
@@ -125,6 +134,13 @@ class FixedSequences(Steps):
                 state = tuple(column[row - first_row, slot] for column in chunk.extras)
                 self._numbers[step] = self._states.push(state, row, oldest_row)
         return ids[ages % self._stride == 0]
+
+    def first_errors(self, ring: Ring, ids: np.ndarray, errors: np.ndarray, first: int) -> Any:
+        """From the steps that each item has so far."""
+        steps = ids[:, None] + np.arange(self._length) * ring.slots
+        inside = steps <= ring.last_of_episode(ids)[:, None]
+        found = np.abs(errors.ravel().take(steps - first, mode="clip")) * inside
+        return mixed_error(found.max(1), found.sum(1) / inside.sum(1))
 
     def read(self, ring: Ring, ids: np.ndarray, gamma: float, generator: Any) -> Any:
         batch = _sequences(ring, ids, self.history, self._length, self._n, gamma)

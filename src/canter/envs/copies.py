@@ -28,6 +28,8 @@ _MAX_TOLD = 100_000
 
 
 class Copies(Envs):
+    goes_on = True  # or else a finished episode is followed by no reset
+
     def __init__(self, envs: Sequence[Any], *, owned: bool) -> None:
         lead = envs[0]
         super().__init__(lead, len(envs), lead.observation_space, lead.action_space)
@@ -38,7 +40,9 @@ class Copies(Envs):
         self._mask_method = all(self._mask_methods)
         self._infos: list[Any] = [{} for _ in envs]
         self._curricula = [find_method(env, CURRICULUM) for env in envs]
-        self.traits = self.traits._replace(has_curriculum=any(self._curricula))
+        self.traits = self.traits._replace(
+            monitored=self.monitored, has_curriculum=any(self._curricula)
+        )
         self._games = [atari.find_game(env) for env in envs]
         self._replayed = not snapshots.is_fully_hooked(lead)
         self._hooked = [snapshots.hooked_layers(env) if self._replayed else [] for env in envs]
@@ -52,8 +56,8 @@ class Copies(Envs):
                 f"The function gave the same {self.name} object twice. With n_envs above 1 it "
                 "must make a new environment on every call."
             )
-        for env in self.envs:
-            self.check_like(env)
+        for slot, env in enumerate(self.envs):
+            self.check_like(env, slot)
 
     def _reset(self, seeds: Sequence[int] | None) -> tuple[Arrays, Sequence[Mapping[str, Any]]]:
         self._tick += 1
@@ -137,6 +141,8 @@ class Copies(Envs):
                 self._infos[slot] = dict(info)  # the reset may reuse the dict
                 self._keep_final_mask(chunk, t, slot)
                 self._end_episode(slot, info, terminated)
+                if self.finished and not self.goes_on:
+                    continue
                 leaves, info = self._begin(slot, None, not truncated and self._lost_life(slot))
             for column, leaf in zip(columns, leaves):
                 column[row, slot] = leaf

@@ -1,7 +1,8 @@
 """`Slots`: what a model knows of its environments, wherever they run."""
 
 import abc
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from canter.core.errors import SpaceError, brief
@@ -18,6 +19,8 @@ class Traits(NamedTuple):
     classes: set[str]  # the names of its own, its wrappers' and their bases
     stacking: Stacking | None
     constants: dict[str, float]  # as it was handed over
+    time_limit: int | None
+    monitored: bool  # info["episode"] has the true totals
     has_curriculum: bool = False
 
 
@@ -57,14 +60,14 @@ class Slots(abc.ABC):
         """Of its live objects in this process, to tell whether two batches share any."""
         return set()
 
-    def check_like(self, copy: Any) -> None:
+    def check_like(self, copy: Any, slot: int) -> None:
         """Refuse a further copy with other spaces."""
         pairs = (self.observations, copy.observation_space), (self.actions, copy.action_space)
         for layout, space in pairs:
             if not layout.matches(Layout(space, layout.role), exactly=True):
                 raise SpaceError(
-                    f"A copy of {self.name} has the {layout.role} space {brief(space)}, and slot 0 "
-                    f"has {brief(layout.space)}. Give every copy the same spaces."
+                    f"Slot {slot} of {self.name} has the {layout.role} space {brief(space)}, and "
+                    f"slot 0 has {brief(layout.space)}. Give every copy the same spaces."
                 )
 
     def check_spaces(self, observations: Layout, actions: Layout, *, exactly: bool) -> None:
@@ -77,3 +80,14 @@ class Slots(abc.ABC):
                     f"was made for {brief(ours.space)}. Use the environment and wrappers that "
                     "it learnt on."
                 )
+
+
+@contextlib.contextmanager
+def closed_on_failure(owner: Any) -> Iterator[None]:
+    """`owner` has a `close`, or is None."""
+    try:
+        yield
+    except BaseException:
+        if owner:
+            owner.close()
+        raise

@@ -15,7 +15,15 @@ from canter.core.errors import (
 )
 from canter.core.records import Arrays, Chunk, Episode, Observation, State
 from canter.envs.frame_stack import find_stacking
-from canter.envs.interface import MONITORS, all_layers, class_names, constants, find_method, name_of
+from canter.envs.interface import (
+    MONITORS,
+    all_layers,
+    class_names,
+    constants,
+    find_method,
+    name_of,
+    time_limit,
+)
 from canter.envs.masks import MaskReader
 from canter.envs.slots import Slots, Traits
 from canter.envs.statistics import adopt_statistics, all_statistics
@@ -33,11 +41,12 @@ class Envs(Slots):
 
     def __init__(self, env: Any, count: int, observation_space: Any, action_space: Any) -> None:
         self.env = env  # the vector environment, or the first of the copies
-        about = class_names(env), find_stacking(env), constants(env)
+        classes = class_names(env)
+        self.monitored = bool(MONITORS & classes)
+        about = classes, find_stacking(env), constants(env), time_limit(env), self.monitored
         super().__init__(Traits(name_of(env), observation_space, action_space, *about), count)
         self.masks = MaskReader(self.actions)
-        self.monitored = bool(MONITORS & self.traits.classes)  # info["episode"] has the true totals
-        self.first_slot = 0  # its number among all the run's
+        self.first_slot, self.all_slots = 0, count  # its number among the run's, and how many
         self.tally: Tally | None = None
         self._mask_method = False
         self._episodes = [0] * count

@@ -160,3 +160,21 @@ class ActorCriticPolicy:
         parts = network.action.distributions(network.actor(features[0]), observation.mask)
         blocks = [part.probabilities() for part in parts if isinstance(part, Categorical)]
         return jnp.concatenate([block.reshape(len(block), -1) for block in blocks], axis=1)
+
+
+class WithLogProb:
+    """The policy as an actor that lags: its last extra is the log-probability of what it did."""
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        self._policy, self.noise, self.input_dtypes = policy, policy.noise, policy.input_dtypes
+
+    def initial_state(self, slots: int) -> Arrays:
+        return self._policy.initial_state(slots)
+
+    def act(
+        self, params: Params, state: Arrays, observation: Observation, first: Array, noise: Arrays
+    ) -> tuple[Arrays, Arrays, Arrays]:
+        network, features, state = self._policy._features(params, state, observation, first)
+        head, latent, mask = network.action, network.actor(features[0]), observation.mask
+        samples = head.sample(latent, mask, noise)
+        return head.action(samples), state, (*samples, head.judge(latent, mask, samples)[0])

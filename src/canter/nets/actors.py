@@ -13,7 +13,7 @@ from canter.core.errors import SpaceError, brief
 from canter.core.records import Arrays, Noise, Observation, Params
 from canter.core.spaces import Layout
 from canter.nets.encoders import is_lone_cnn, make_encoder
-from canter.nets.exploration import Explorable
+from canter.nets.exploration import Explorable, pick
 from canter.nets.inputs import Inputs
 from canter.nets.layers import Dense, Initialiser, Mlp
 from canter.nets.options import CriticOptions, SoftOptions
@@ -139,6 +139,8 @@ def count_continuous(actions: Layout, owner: str, alternative: str = "") -> int:
 class ActorPolicy(Explorable):
     """An actor with any of the heads above. Its critics' weights are the params' first `others`."""
 
+    temperature: float | None = 0.0  # None where its logarithm is learnt, as the third of those
+
     def __init__(
         self,
         name: str,
@@ -211,6 +213,21 @@ class ActorPolicy(Explorable):
             choice = self.to_choice(action)
         found = self.judge(params.others[0], params.weights, floats, choice)
         return (found.mean(-1) if self.continuous else found).min(0)
+
+    def appraise(
+        self, params: Params, state: Arrays, observation: Observation, first: Array, choice: Array
+    ) -> Arrays:
+        """For Box actions, V(s) is Q(s, choice) and the entropy of a Gaussian at the mode."""
+        floats, learnt = self.inputs(observation.leaves, params), self.temperature is None
+        alpha = jnp.exp(params.others[2]) if learnt else self.temperature
+        head, latent = self.latent(params.weights, floats)
+        if self.continuous:
+            taken = self.judge(params.others[0], params.weights, floats, choice).mean(-1).min(0)
+            _, at_mode = head.sample(latent, np.zeros(choice.shape, np.float32))
+            return taken, taken + alpha * (self.size / 2 - at_mode)
+        values = self.judge(params.others[0], params.weights, floats, None).min(0)
+        log_probs = head.log_probs(latent, observation.mask)
+        return pick(values, choice), (jnp.exp(log_probs) * (values - alpha * log_probs)).sum(-1)
 
     def probabilities(
         self, params: Params, state: Arrays, observation: Observation, first: Array

@@ -17,6 +17,11 @@ from canter.nets.inputs import Inputs
 from canter.nets.weights import Packing
 
 
+def pick(values: Array, choice: Array) -> Array:
+    """Each row's chosen value."""
+    return (values * (choice[:, None] == np.arange(values.shape[-1], dtype=np.int32))).sum(-1)
+
+
 class Explorable(abc.ABC):
     """A policy that first makes a choice: an index, or a vector within -1 and 1 for all Boxes."""
 
@@ -38,6 +43,12 @@ class Explorable(abc.ABC):
         self, params: Params, state: Arrays, observation: Observation, first: Array, noise: Arrays
     ) -> tuple[Array, Arrays]:
         """The choice, and the next state."""
+
+    @abc.abstractmethod
+    def appraise(
+        self, params: Params, state: Arrays, observation: Observation, first: Array, choice: Array
+    ) -> Arrays:
+        """Q(s, choice) and V(s), from which an actor works out first priorities."""
 
     def act(
         self, params: Params, state: Arrays, observation: Observation, first: Array, noise: Arrays
@@ -80,7 +91,9 @@ class Explorer:
         *,
         param_noise: bool,
         keep_state: bool,
+        appraise: bool = False,
     ) -> None:
+        self._appraises = appraise
         self._policy, self._action_noise = policy, action_noise
         self._perturbs, self._keep_state = param_noise, keep_state
         self._wanders = isinstance(action_noise, OrnsteinUhlenbeckActionNoise)
@@ -122,7 +135,8 @@ class Explorer:
         if self._action_noise:
             added = self._added(state[-1] if self._wanders else None, first, noise[-1])
             choice, after = jnp.clip(choice + added, -1, 1), (*after, *[added] * self._wanders)
-        return policy.to_action(choice), after, before if self._keep_state else ()
+        values = policy.appraise(params, *inputs[:3], choice) if self._appraises else ()
+        return policy.to_action(choice), after, (*(before if self._keep_state else ()), *values)
 
     def _added(self, previous: Any, first: Array, normal: Array) -> Array:
         noise: Any = self._action_noise

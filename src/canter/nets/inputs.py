@@ -4,10 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from canter.core.records import Arrays, Params
+from canter.core.records import CLIP, Arrays, Params
 from canter.core.spaces import Layout, Leaf
-
-CLIP = 10.0  # normalised observations and rewards stay within this, as in SB3
 
 
 class Inputs:

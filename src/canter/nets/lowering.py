@@ -116,9 +116,14 @@ class _Program:
     def __init__(self) -> None:
         self.lines: list[_Line] = []
         self.namespace: dict[str, Any] = {"np": np, "__name__": __name__}
+        self._known: dict[Any, str] = {}  # so that nothing is computed twice
 
     def constant(self, value: Any) -> str:
-        name = f"c{len(self.namespace)}"
+        is_array = isinstance(value, np.ndarray)
+        key = (
+            (value.dtype, value.shape, value.tobytes()) if is_array else (repr(value), type(value))
+        )
+        name = self._known.setdefault(key, f"c{len(self.namespace)}")
         self.namespace[name] = value
         return name
 
@@ -147,10 +152,13 @@ class _Program:
         if template == "{0}":
             return sources[0]
         target, result = f"v{len(self.lines)}", equation.outvars[index].aval
+        expression = template and template.format(*sources)
+        if expression and self._known.setdefault(expression, target) != target:
+            return self._known[expression]
         work = 20 * result.size
         if equation.primitive.name == "dot_general":
             work = result.size * equation.invars[0].aval.shape[-1]
-        self.lines.append(_Line(target, template and template.format(*sources), sources, work))
+        self.lines.append(_Line(target, expression, sources, work))
         return target
 
     def _template(self, equation: Any, index: int) -> str | None:
@@ -199,8 +207,8 @@ class _Program:
                 return f"{{0}}.argmax({int(params['axes'][0])})"
             case "reduce_sum":
                 return f"np.add.reduce({{0}}, {tuple(map(int, params['axes']))}, {dtype})"
-            case "reduce_max":
-                return f"np.maximum.reduce({{0}}, {tuple(map(int, params['axes']))})"
+            case "reduce_max" | "reduce_min":
+                return f"np.{primitive[-3:]}imum.reduce({{0}}, {tuple(map(int, params['axes']))})"
             case "dot_general":
                 return _product(params["dimension_numbers"], inputs[0], inputs[1], result)
         return _TEMPLATES.get(primitive)

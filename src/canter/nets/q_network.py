@@ -11,11 +11,12 @@ from canter.core.errors import SpaceError, brief
 from canter.core.records import Arrays, Noise, Observation, Params
 from canter.core.spaces import Layout
 from canter.nets.encoders import is_lone_cnn, make_encoder
-from canter.nets.exploration import Explorable
+from canter.nets.exploration import Explorable, pick
 from canter.nets.inputs import Inputs
 from canter.nets.layers import Dense, Initialiser, Mlp
 from canter.nets.lstm import LstmStack, forget
 from canter.nets.options import RECURRENT, QOptions
+from canter.ops.rescaling import unscale
 
 
 class QNetwork(eqx.Module):
@@ -29,6 +30,7 @@ class QNetwork(eqx.Module):
     def __init__(
         self,
         name: str,
+        recurrent: bool,
         inputs: Inputs,
         choices: int,
         options: QOptions,
@@ -38,7 +40,7 @@ class QNetwork(eqx.Module):
     ) -> None:
         self.encoder = make_encoder(name, inputs, options, init)
         size, width = self.encoder.outputs, options.lstm_hidden_size
-        if "Lstm" in name:
+        if recurrent:
             self.memory, size = LstmStack(size, width, options.n_lstm_layers, init), width
         else:
             options.refuse(("lstm_hidden_size", "n_lstm_layers"), RECURRENT)
@@ -81,16 +83,19 @@ class QPolicy(Explorable):
     def __init__(
         self,
         name: str,
+        recurrent: bool,
         inputs: Inputs,
         actions: Layout,
         options: QOptions,
         init: Initialiser,
         *,
         dueling: bool,
+        rescaled: bool,
         norm: bool,
     ) -> None:
+        self._rescaled = rescaled
         choices = count_choices(actions, "DQN")
-        network = QNetwork(name, inputs, choices, options, init, dueling, norm)
+        network = QNetwork(name, recurrent, inputs, choices, options, init, dueling, norm)
         super().__init__(network, inputs, actions, (Noise("epsilon", (choices,)),))
         shape = options.n_lstm_layers, options.lstm_hidden_size
         self._state_shapes = [shape] * 2 if network.memory else []
@@ -117,4 +122,12 @@ class QPolicy(Explorable):
     def q_values(
         self, params: Params, state: Arrays, observation: Observation, first: Array
     ) -> Any:
-        return self._values(params, state, observation, first)[0]
+        values, _ = self._values(params, state, observation, first)
+        return unscale(values) if self._rescaled else values
+
+    def appraise(
+        self, params: Params, state: Arrays, observation: Observation, first: Array, choice: Array
+    ) -> Arrays:
+        (values, _), mask = self._values(params, state, observation, first), observation.mask
+        legal = values if mask is None else jnp.where(mask, values, -jnp.inf)
+        return pick(values, choice), legal.max(-1)

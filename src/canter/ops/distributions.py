@@ -32,6 +32,10 @@ class Categorical(NamedTuple):
         log_probs = jax.nn.log_softmax(self.logits)
         return -(jnp.exp(log_probs) * log_probs).sum((-2, -1))
 
+    def kl(self, other: "Categorical") -> Array:
+        ours, theirs = jax.nn.log_softmax(self.logits), jax.nn.log_softmax(other.logits)
+        return (jnp.exp(ours) * (ours - theirs)).sum((-2, -1))
+
 
 class Gaussian(NamedTuple):
     mean: Array  # [N, elements]
@@ -47,6 +51,11 @@ class Gaussian(NamedTuple):
     def entropy(self) -> Array:
         each = self.log_std + 0.5 + _HALF_LOG_TWO_PI
         return jnp.broadcast_to(each.sum(-1), self.mean.shape[:-1])
+
+    def kl(self, other: "Gaussian") -> Array:
+        narrowing = other.log_std - self.log_std
+        gap = (self.mean - other.mean) * jnp.exp(-other.log_std)
+        return (narrowing + 0.5 * (jnp.exp(-2 * narrowing) + gap**2 - 1)).sum(-1)
 
 
 def tanh_log_slope(sample: Array) -> Array:

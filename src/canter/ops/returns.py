@@ -24,7 +24,35 @@ def generalised_advantages(
     Here delta[t] = r[t] + gamma * bootstraps[t] - V[t]. All arrays are [T, B].
     """
     deltas = rewards + gamma * bootstraps - values
-    decays = jnp.where(ended, 0.0, gamma * lam)
+    return _accumulate(deltas, jnp.where(ended, 0.0, gamma * lam))
+
+
+def vtrace(
+    rewards: Array,
+    values: Array,
+    bootstraps: Array,
+    ended: Array,
+    ratios: Array,
+    gamma: Array,
+    lam: Array,
+    rho_clip: Array,
+    c_clip: Array,
+) -> tuple[Array, Array]:
+    """V-trace's targets v and advantages (Espeholt et al. 2018, remark 1). All arrays are [T, B].
+
+    v[t] = V[t] + rho[t] delta[t] + gamma c[t] (v[t+1] - V[t+1]) within one episode, where
+    rho = min(rho_clip, pi / mu) and c = lambda min(c_clip, pi / mu). The advantage is
+    rho[t] (delta[t] + gamma lambda (v[t+1] - V[t+1])), which on-policy is GAE's.
+    """
+    deltas = rewards + gamma * bootstraps - values
+    rhos, decays = jnp.minimum(ratios, rho_clip), jnp.where(ended, 0.0, gamma * lam)
+    gains = _accumulate(rhos * deltas, decays * jnp.minimum(ratios, c_clip))
+    following = jnp.concatenate([gains[1:], jnp.zeros_like(gains[:1])])
+    return values + gains, rhos * (deltas + decays * following)
+
+
+def _accumulate(deltas: Array, decays: Array) -> Array:
+    """x[t] = deltas[t] + decays[t] * x[t+1]"""
 
     def back(following: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         delta, decay = step

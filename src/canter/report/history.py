@@ -14,7 +14,16 @@ from canter.core.errors import MissingFileError
 
 STEPS = "time/total_timesteps"
 ELAPSED = "time/time_elapsed"
-PHASES = ("environment", "acting", "updating", "evaluating", "saving", "callbacks")
+PHASES = (
+    "environment",
+    "acting",
+    "updating",
+    "evaluating",
+    "saving",
+    "callbacks",
+    "waiting",
+    "loading",
+)
 MOST_POINTS = 300  # in a curve; a chart has no room for more
 _LARGEST = 1e100  # beyond it, sums and an axis's length could overflow
 
@@ -46,16 +55,20 @@ def read_history(path: Path) -> History:
     if np.isnan(counts).all():
         return History()
 
-    # A row that a callback wrote may have no count: it has that of the row before.
-    latest = np.maximum.accumulate(np.where(np.isnan(counts), 0, np.arange(len(counts))))
+    # A row that a callback wrote may have no count: it has that of the row before. One from a
+    # background evaluation has an earlier step's, and no clock.
+    nothing, own = np.full(len(counts), np.nan), counts
+    late = ~np.isnan(columns.get("eval/mean_reward", nothing) + counts)
+    late &= np.isnan(columns.get(ELAPSED, counts))
+    latest = np.maximum.accumulate(np.where(np.isnan(counts) | late, 0, np.arange(len(counts))))
     counts = np.nan_to_num(counts[latest])
     change, clock = np.diff(counts), np.diff(columns.get(ELAPSED, counts))
     restarts = np.r_[False, (change < 0) | ((change == 0) & (clock < 0))]
     # Each `learn` that counts from zero again is laid after the one before.
-    steps = counts + np.cumsum(np.where(restarts, np.roll(counts, 1), 0))
+    steps = np.where(late, own, counts) + np.cumsum(np.where(restarts, np.roll(counts, 1), 0))
     calls = np.cumsum(restarts)
 
-    history = History(int(steps[-1]), restarts=int(calls[-1]), not_finite=not_finite)
+    history = History(int(steps.max()), restarts=int(calls[-1]), not_finite=not_finite)
     clocks = {ELAPSED: "elapsed"} | {f"time/{phase}": phase for phase in PHASES}
     for key, column in columns.items():
         logged = ~np.isnan(column)

@@ -15,13 +15,17 @@ _ADVICE = {
     "saving": "Raise checkpoint_freq or log_interval.",
     "callbacks": "Let them do less at each step.",
 }
+_ASYNCHRONOUS = {
+    "waiting": "The learner waits for its actors: add workers.",
+    "loading": "Try fewer and larger minibatches, or fewer replay_shards.",
+}
 
 
 class Phases:
-    def __init__(self, seconds: dict[str, float]) -> None:
+    def __init__(self, seconds: dict[str, float], more: tuple[str, ...] = ()) -> None:
         """The loop adds its own phases to `seconds`. Acting is all that no other phase claims."""
         self.seconds = seconds
-        seconds |= dict.fromkeys(_ADVICE, 0.0)
+        seconds |= dict.fromkeys((*_ADVICE, *more), 0.0)
         self._started = time.perf_counter()
 
     @property
@@ -44,7 +48,7 @@ class Phases:
         totals = sorted(self.totals().items(), key=lambda pair: -pair[1])
         whole, bound = sum(seconds for _, seconds in totals), totals[0][0]
         shares = [f"{name} {x / whole:.0%}" for name, x in totals if x >= 0.005 * whole]
-        advice = _ADVICE[bound]
+        advice = (_ADVICE | _ASYNCHRONOUS)[bound]
         if bound in ("updating", "acting") and whole < 10:
             advice = f"In so short a run, much of that is compiling. {advice}"
         return f"Time: {', '.join(shares)}.\nThe run is bound by {bound}. {advice}"
@@ -54,4 +58,4 @@ class Phases:
 
     def set_state(self, state: State) -> None:
         self._started = time.perf_counter() - state["elapsed"]
-        self.seconds |= {name: float(state["seconds"].get(name, 0)) for name in _ADVICE}
+        self.seconds |= {name: float(state["seconds"].get(name, 0)) for name in self.seconds}

@@ -21,7 +21,8 @@ _LINE_INTERVAL = 10.0  # seconds between lines where the output is no terminal
 
 
 class _Status:
-    def __init__(self, progress: Progress, episodes: RecentEpisodes) -> None:
+    def __init__(self, progress: Progress, episodes: RecentEpisodes, unit: str) -> None:
+        self._unit = unit
         self._progress, self._episodes, self._start = progress, episodes, progress.steps
         self._marks = deque([(time.monotonic(), progress.steps)])
 
@@ -37,7 +38,8 @@ class _Status:
         mean = self._episodes.summary().get("rollout/ep_rew_mean")
         rate = f"{speed:,.0f}" if speed >= 10 else f"{speed:.2g}"
         score = "-" if mean is None else f"{mean:,.1f}" if abs(mean) >= 10 else f"{mean:.3g}"
-        return f"{steps:,}/{budget:,} steps  {rate} steps/s  {left} left  return {score}"
+        unit = self._unit
+        return f"{steps:,}/{budget:,} {unit}  {rate} {unit}/s  {left} left  return {score}"
 
     def __rich__(self) -> Table:
         total, done = self._progress.budget - self._start, self._progress.steps - self._start
@@ -49,9 +51,11 @@ class _Status:
 
 
 @contextlib.contextmanager
-def progress_bar(progress: Progress, episodes: RecentEpisodes) -> Iterator[None]:
+def progress_bar(
+    progress: Progress, episodes: RecentEpisodes, unit: str = "steps"
+) -> Iterator[None]:
     """A bar on a terminal or in a notebook; elsewhere, a plain line now and then."""
-    console, status = Console(stderr=True), _Status(progress, episodes)
+    console, status = Console(stderr=True), _Status(progress, episodes, unit)
     if console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal):
         # Prints go above the bar, unless the user has sent them elsewhere.
         shared = console.is_jupyter or Console().is_terminal

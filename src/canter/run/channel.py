@@ -16,6 +16,24 @@ import cloudpickle
 _HEADER = 64  # bytes, for the worker's pulse
 _SMALL = 4096  # bytes; smaller arrays cost less inside the message
 
+Packed = tuple[bytes, list[Any]]  # a pickle, and the buffers of its large arrays
+
+
+def pack(message: Any) -> Packed:
+    parts: list[memoryview] = []
+
+    def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _SMALL:
+            return True
+        parts.append(buffer.raw())
+        return False
+
+    return cloudpickle.dumps(message, 5, keep_inside), parts
+
+
+def unpack(packed: Packed) -> Any:
+    return pickle.loads(packed[0], buffers=packed[1])
+
 
 def new_area() -> int:
     if hasattr(os, "memfd_create"):  # which /dev/shm's size does not limit
@@ -34,25 +52,18 @@ class Channel:
         self.pulse = memoryview(mmap.mmap(area, _HEADER)).cast("d")
         self._memory = mmap.mmap(area, _HEADER)
 
-    def send(self, message: Any) -> None:
-        parts: list[memoryview] = []
-
-        def keep_inside(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes < _SMALL:
-                return True
-            parts.append(buffer.raw())
-            return False
-
-        text = cloudpickle.dumps(message, 5, keep_inside)
-        sizes, at = [part.nbytes for part in parts], _HEADER
+    def send(self, packed: Packed) -> None:
+        text, parts = packed
+        sizes, at = [memoryview(part).nbytes for part in parts], _HEADER
         try:
             self._grow(_HEADER + sum(sizes))
         except OSError:  # no memory to share: the socket is slower, and has no limit
-            text, parts, sizes = cloudpickle.dumps(message, 5), [], []
-        for part in parts:
-            self._memory[at : at + part.nbytes] = part
-            at += part.nbytes
-        self.connection.send((text, sizes))
+            self.connection.send((text, [], list(map(bytearray, parts))))
+            return
+        for part, size in zip(parts, sizes):
+            self._memory[at : at + size] = part
+            at += size
+        self.connection.send((text, sizes, []))
 
     def _grow(self, size: int) -> None:
         if size > os.fstat(self._area).st_size:
@@ -63,13 +74,13 @@ class Channel:
         if size > len(self._memory):
             self._memory = mmap.mmap(self._area, size)
 
-    def receive(self) -> Any:
-        (text, sizes), parts, at = self.connection.recv(), [], _HEADER
+    def receive(self) -> Packed:
+        (text, sizes, parts), at = self.connection.recv(), _HEADER
         self._grow(_HEADER + sum(sizes))
         for size in sizes:
             parts.append(bytearray(memoryview(self._memory)[at : at + size]))
             at += size
-        return pickle.loads(text, buffers=parts)
+        return text, parts
 
     def close(self) -> None:
         self.connection.close()

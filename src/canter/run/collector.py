@@ -12,9 +12,10 @@ import numpy as np
 from canter.core import seeds
 from canter.core.errors import NonFiniteError
 from canter.core.protocols import Policy
-from canter.core.records import Chunk, Collect, Noise, Observation, Params, Progress, State
+from canter.core.records import Arrays, Chunk, Collect, Noise, Observation, Params, Progress, State
 from canter.envs.actions import action_decoder
 from canter.envs.stepping import Envs
+from canter.run.appraisal import first_errors
 from canter.run.scripts import Script
 
 
@@ -51,7 +52,7 @@ class Collector:
         """
         self._envs, self._policy, self._compile = envs, policy, compile_
         self._decode = action_decoder(envs.actions)
-        slots = range(envs.first_slot, envs.first_slot + envs.count)
+        self._slots = slots = range(envs.first_slot, envs.first_slot + envs.count)
         self._generators = [seeds.generator(seed, seeds.Stream.NOISE, i, *path) for i in slots]
         env_seeds = [seeds.derive(seed, seeds.Stream.ENVIRONMENT, i, *path) for i in slots]
         self.chunk = envs.start(env_seeds)
@@ -80,6 +81,7 @@ class Collector:
         envs.steps, episodes, scripted_until = progress.steps, job.episodes, job.scripted_until
         if job.scripted_steps > 0:
             scripted_until = job.scripted_from(envs.steps - int(chunk.valid[:at].sum()))
+        appraisal = job.appraisal
         clock, seconds = time.perf_counter, watch.seconds
         for t, inputs in zip(range(at, len(chunk.reward)), zip(*columns, *noise)):
             if episodes and progress.rollout_episodes >= episodes:
@@ -103,12 +105,24 @@ class Collector:
             progress.steps = envs.steps
             if episodes:
                 progress.rollout_episodes += int((chunk.terminated[t] | chunk.truncated[t]).sum())
+            if appraisal and 1 in chunk.truncated[t].tobytes():
+                chunk.errors[t] = self._value(act, self._finals(t))  # kept there until the end
             if infos is not None:
                 infos.append([copy.deepcopy(envs.info(slot)) for slot in range(envs.count)])
             if envs.steps >= watch.wake_at:
                 self.complete = progress.rollout_episodes >= episodes if episodes else self.full
                 yield
+        if appraisal:
+            last = self._value(act, [column[-1] for column in chunk.inputs()])
+            chunk.errors[:] = first_errors(chunk, last, chunk.errors, appraisal)
         self._open = False
+
+    def _finals(self, t: int) -> list[np.ndarray]:
+        return [*(column[t] for column in self.chunk.final), np.zeros(self._envs.count, bool)]
+
+    def _value(self, act: Callable[..., Arrays], inputs: list[np.ndarray]) -> np.ndarray:
+        """Of an observation that follows the last step. It is the last of an appraiser's extras."""
+        return act(*self._state, *inputs, *(np.zeros_like(x[0]) for x in self._noise))[-1]
 
     @property
     def full(self) -> bool:
@@ -116,7 +130,8 @@ class Collector:
 
     def taken(self) -> Chunk:
         """The steps that were filled."""
-        return self.chunk if self.full else self.chunk.part(0, self.filled)
+        chunk = self.chunk if self.full else self.chunk.part(0, self.filled)
+        return chunk if chunk.errors is None else chunk._replace(extras=chunk.extras[:-2])
 
     def _rows(self, noise: Noise, draws: np.ndarray) -> Iterable[np.ndarray]:
         """The noise of each step still to come."""
@@ -142,13 +157,17 @@ class Collector:
         chunk.rewind(self.filled)
         if len(chunk.reward) != job.steps or chunk.params is None:
             chunk = self._resized(job.steps, params)
-        self.chunk = Chunk(*chunk[:-3], self._state, params, [] if job.keep_infos else None)
+        errors = np.zeros(chunk.reward.shape, np.float32) if job.appraisal else None
+        self.chunk = Chunk(*chunk[:9], self._state, params, [] if job.keep_infos else None, errors)
         self.filled, self._open = 0, True
         self._hold = job.hold_noise if job.hold_noise > 0 else job.steps
+        epsilon = (
+            job.epsilons(self._slots, self._envs.all_slots) if job.epsilon_spread else job.epsilon
+        )
         for index, noise in enumerate(self._policy.noise):
             if noise.held != "episode":
                 count = job.steps if noise.held == "step" else -(-job.steps // self._hold)
-                self._noise[index] = noise.draw(self._generators, count, job.epsilon)
+                self._noise[index] = noise.draw(self._generators, count, epsilon)
 
     def _resized(self, steps: int, params: Params) -> Chunk:
         chunk = self._opened_at(steps, 0)
@@ -161,6 +180,10 @@ class Collector:
         for new, old in zip(chunk.inputs(), self.chunk.inputs()):
             new[0] = old[row]
         return chunk
+
+    def next_to_store(self) -> list[Any]:
+        """The observation that the next chunk to be handed over begins with."""
+        return [leaf[0 if self._open else self.filled] for leaf in self.chunk.observation.leaves]
 
     def get_state(self) -> State:
         chunk = self.chunk if self._open else self._opened_at(1, self.filled)

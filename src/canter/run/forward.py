@@ -8,6 +8,7 @@ import numpy as np
 
 from canter.core.records import Arrays, Params
 from canter.nets.lowering import lower
+from canter.run.worker import InNumpy
 
 _LARGE = 2**18  # weights
 
@@ -34,7 +35,7 @@ class Forward:
         self.lowered = lower(traced, self._bound)
         read = {id(var) for equation in traced.eqns for var in equation.invars}
         others = traced.jaxpr.invars[self._bound - len(params.others) : self._bound]
-        self.others_read = [id(var) in read for var in others]
+        self._others_read = [id(var) in read for var in others]
         self._cuts = _layer_ends(traced) if arrays[0].size > _LARGE else []
         if self._cuts:
             whole, count = self._jitted, len(self._cuts) + 1
@@ -43,6 +44,16 @@ class Forward:
     @property
     def in_numpy(self) -> bool:
         return self.lowered is not None
+
+    def portable(self, policy: Any) -> Any:
+        """For a worker: NumPy code where there is some, and otherwise the policy itself."""
+        results = tuple(np.zeros(x.shape, x.dtype) for x in self.results)
+        return InNumpy(self.lowered, results) if self.lowered else policy
+
+    def needed(self, params: Params) -> Params:
+        """On the host, and without the vectors that this function does not read."""
+        pairs = zip(params.others, self._others_read)
+        return params._replace(others=tuple(np.asarray(x if read else ()) for x, read in pairs))
 
     def bind(self, params: Params) -> Callable[..., Arrays]:
         bound = params.flat()

@@ -6,8 +6,10 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from collections.abc import Mapping, Sequence
 
-from canter.run.channel import Channel, new_area
+from canter.run.channel import Channel, Packed, new_area
 
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC")
 # It reads to the end of a pipe that only the run holds. Being no Python, it acts even when the
@@ -21,15 +23,16 @@ class Process:
     It leads its own session: Ctrl-C reaches only the run, and a kill reaches all that it started.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Mapping[str, str] = os.environ, path: Sequence[str] = ()) -> None:
+        """`path` has more places to import from."""
         ours, theirs = socket.socketpair()
-        area = new_area()
-        variables = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        area, imports = new_area(), os.pathsep.join(map(str, [*sys.path, *path]))
+        own = dict.fromkeys(_ONE_THREAD, "1") | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": imports}
         with theirs:
             shared = theirs.fileno(), area
             self._worker = subprocess.Popen(
-                [sys.executable, "-P", "-m", "canter.run.worker", *map(str, shared)],
-                env=os.environ | dict.fromkeys(_ONE_THREAD, "1") | variables,
+                [sys.executable, "-P", "-m", "canter.run.serving", *map(str, shared)],
+                env={**variables, **own},
                 stdin=subprocess.DEVNULL,
                 pass_fds=shared,
                 start_new_session=True,
@@ -39,7 +42,24 @@ class Process:
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
-        self.channel = Channel(ours.detach(), area)
+        self._channel = Channel(ours.detach(), area)
+        self.connection = self._channel.connection
+
+    def send(self, message: Packed) -> None:
+        with contextlib.suppress(ConnectionError):  # it has died, which `receive` will show
+            self._channel.send(message)
+
+    def receive(self) -> Packed | str:
+        """Its answer, or how it ended."""
+        try:
+            return self._channel.receive()
+        except (EOFError, OSError):
+            return self.fate(wait=1) or "stopped answering"
+
+    def pulse(self) -> tuple[int, float, float]:
+        """The slot whose environment it is in, since when, and for how long; or zeros."""
+        slot, since = self._channel.pulse[:2]
+        return int(slot), since, time.monotonic() - since if since else 0.0
 
     def fate(self, wait: float = 0) -> str | None:
         """How it ended, or None if it has not."""
@@ -52,12 +72,16 @@ class Process:
             )
         return None
 
+    def hang_up(self) -> None:
+        """It then closes its environments, and exits."""
+        self.connection.close()
+
     def end(self, grace: float = 0) -> None:
-        self.channel.connection.close()
+        self.hang_up()
         self.fate(grace)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._worker.pid, signal.SIGKILL)
         self._guard.kill()
         self._guard.communicate()
         self._worker.wait()
-        self.channel.close()
+        self._channel.close()

@@ -55,12 +55,17 @@ def check_device(name: str, value: Any) -> str:
     return str(value)
 
 
-def find_device(name: str) -> Any:
+def find_devices(name: str, count: int | None = 1) -> list[Any]:
+    """So many from the named one on. None is all of its kind, unless the name has a number."""
     kind, _, index = name.partition(":")
     try:
-        return jax.devices(None if kind == "auto" else kind)[int(index or 0)]
+        found = jax.local_devices(backend=None if kind == "auto" else kind)[int(index or 0) :]
+        first = found[0]
     except (RuntimeError, IndexError):
         raise SettingError(
             f"JAX finds no device {name!r}. Use device='cpu', or for an NVIDIA GPU install its "
             'build: pip install "jax[cuda13]"'
         ) from None
+    if count and count > len(found):
+        raise SettingError(f"n_devices={count}, and from {first} on JAX has {len(found)}.")
+    return found[: count or (1 if index else None)]

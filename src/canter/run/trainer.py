@@ -12,11 +12,12 @@ import jax
 import numpy as np
 
 from canter.core.errors import NonFiniteError, warn
-from canter.core.protocols import Algorithm, LearnerState, Store
+from canter.core.protocols import Algorithm, LearnerState, Outcome, Store
 from canter.core.records import Arrays, Collect, Params, Progress, State, Update
 from canter.data.normaliser import Normaliser
 from canter.envs.slots import Slots
 from canter.envs.stepping import Envs
+from canter.ops.devices import Devices
 from canter.run.collector import Collector, Watch
 from canter.run.forward import Forward
 from canter.run.gatherer import Gatherer
@@ -35,6 +36,8 @@ class Event(enum.Enum):
 class Trainer:
     """Holds all that a run has learnt and counted. Its state is whole at every event."""
 
+    phases: tuple[str, ...] = ()  # that it times beside the usual ones
+
     def __init__(
         self,
         algorithm: Algorithm,
@@ -42,10 +45,10 @@ class Trainer:
         normaliser: Normaliser | None,
         script: Script,
         seed: int,
-        device: Any,
+        devices: Devices,
     ) -> None:
         self.algorithm, self.store, self.normaliser = algorithm, store, normaliser
-        self.script, self.seed, self.device = script, seed, device
+        self.script, self.seed, self.devices, self.device = script, seed, devices, devices.first
         self.progress = Progress()
         self.metrics: Callable[[], dict[str, float]] = dict  # of the last update
         self.collector: Collector | Gatherer | None = None
@@ -74,14 +77,15 @@ class Trainer:
         self._optimiser = self._put(tuple(arrays))
 
     def _put(self, tree: Any) -> Any:
-        return jax.device_put(tree, self.device)
+        return jax.device_put(tree, self.devices.everywhere)
 
     @property
     def moment(self) -> tuple[int, ...]:
         """Equal for two trainers only if their stores were last fed the same chunk of one run."""
-        collector = self._collector_state()
-        leaves = collector["chunk"]["observation"][0] if collector else ()
-        next_seen = crc32(b"".join(leaf[0].tobytes() for leaf in leaves))
+        saved = self._saved_collector
+        rows = [leaf[0] for leaf in saved["chunk"]["observation"][0]] if saved else []
+        rows = self.collector.next_to_store() if self.collector else rows
+        next_seen = crc32(b"".join(row.tobytes() for row in rows))
         return self.seed, self._starts, self.progress.lifetime, next_seen
 
     def leave_episodes(self) -> None:
@@ -125,11 +129,28 @@ class Trainer:
         compile_ = functools.partial(Forward, policy.act, device=self.device)
         if isinstance(envs, Envs):
             return Collector(envs, policy, self.seed, (starts,), compile_)
-        return Gatherer(envs, policy, self.seed, (starts,), compile_, self.params)
+        return self._gatherer(envs, policy, self.seed, (starts,), compile_, self.params)
+
+    def _gatherer(self, *arguments: Any) -> Gatherer:
+        return Gatherer(*arguments)
+
+    def _acting_params(self) -> Params:
+        return self.params
+
+    def _sample(self, request: Update) -> Any:
+        return self.store.sample(request)
+
+    def _learn(self, update: Callable[[], Outcome], request: Update) -> Outcome:
+        return update()
+
+    def gauges(self) -> dict[str, float]:
+        """For the next row of the log."""
+        return {}
 
     def run(self, watch: Watch) -> Generator[Event, None, None]:
         """Go on until the plan is done. A listener stops the run by no longer iterating."""
-        progress, plan = self.progress, self.algorithm.next
+        progress = self.progress
+        plan: Callable[[Progress], Any] = self.algorithm.next
         progress.stored = self.store.added
         try:
             while True:
@@ -156,10 +177,10 @@ class Trainer:
             self.leave_episodes()  # some slots may have stepped and others not
             raise
 
-    def _collect(self, job: Any, watch: Watch) -> Generator[Event, None, None]:
+    def _collect(self, job: Collect, watch: Watch) -> Generator[Event, None, None]:
         collector, progress = self.collector, self.progress
         assert collector is not None
-        for _ in collector.fill(job, self.params, progress, self.script, watch):
+        for _ in collector.fill(job, self._acting_params(), progress, self.script, watch):
             yield Event.STEPPED
         chunk = collector.taken()
         if self.normaliser:
@@ -175,10 +196,11 @@ class Trainer:
 
     def _update(self, request: Update) -> None:
         progress, normaliser, weights = self.progress, self.normaliser, self.weights
-        if request.minibatches:
-            state, batch = LearnerState(weights, self.optimiser), self.store.sample(request)
+        if request.minibatches and (batch := self._sample(request)) is not None:
+            state = LearnerState(weights, self.optimiser)
             reward_scale = normaliser.reward_scale if normaliser else None
-            outcome = self.algorithm.update(state, batch, progress, self.params, reward_scale)
+            given = state, batch, progress, self.params, reward_scale
+            outcome = self._learn(functools.partial(self.algorithm.update, *given), request)
             if outcome.fault:
                 raise NonFiniteError(
                     f"The loss was not finite in the update at step {progress.steps:,}; its source "

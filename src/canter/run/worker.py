@@ -4,23 +4,17 @@ It loads JAX only for a policy that NumPy cannot run.
 """
 
 import contextlib
-import os
 import pickle
-import sys
 import time
-import traceback
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium
 
-from canter.core.errors import CanterError, CanterWarning
 from canter.core.records import Arrays, Chunk, Collect, Episode, Noise, Params, Progress, State
 from canter.envs.copies import Copies
 from canter.envs.make import Recipe, make_copies
 from canter.envs.slots import Traits
-from canter.run.channel import Channel
 from canter.run.collector import Collector, Watch
 from canter.run.scripts import at_random
 
@@ -44,6 +38,17 @@ class InNumpy(NamedTuple):
 
     def bind(self, params: Params) -> Callable[..., Arrays]:
         return self.lowered(*params.flat())
+
+
+def compiled(portable: Any, params: Params, inputs: tuple) -> Any:
+    """A `Forward` here, from what `Forward.portable` gave."""
+    if hasattr(portable, "bind"):
+        return portable
+    from canter.run import runtime
+    from canter.run.forward import Forward
+
+    runtime.configure()
+    return Forward(portable.act, params, inputs, runtime.find_devices("cpu")[0])
 
 
 class Collected(NamedTuple):
@@ -78,12 +83,14 @@ class Worker:
         self._pulse = pulse
         self.envs: Any = None
 
-    def open(self, source: Any, recipe: Recipe, first_slot: int, specs: list[bytes]) -> Traits:
+    def open(
+        self, source: Any, recipe: Recipe, first_slot: int, all_slots: int, specs: list[bytes]
+    ) -> Traits:
         for spec in specs:  # those that the user's script registered
             with contextlib.suppress(Exception):
                 gymnasium.registry.setdefault((found := pickle.loads(spec)).id, found)
         self.envs = envs = _Watched(make_copies(source, recipe, recipe.n_envs or 1), owned=True)
-        envs.pulse, envs.first_slot = self._pulse, first_slot
+        envs.pulse, envs.first_slot, envs.all_slots = self._pulse, first_slot, all_slots
         return envs.traits
 
     def begin(self, options: State, needs: Any, seed: int, path: tuple[int, ...]) -> Chunk:
@@ -99,22 +106,17 @@ class Worker:
         self._forward = forward
 
     def _compile(self, params: Params, inputs: tuple) -> Any:
-        if isinstance(self._forward, InNumpy):
-            return self._forward
-        from canter.run import runtime
-        from canter.run.forward import Forward
+        return compiled(self._forward, params, inputs)
 
-        runtime.configure()
-        return Forward(self._forward.act, params, inputs, runtime.find_device("cpu"))
+    def hold(self, params: Params) -> None:
+        self._params = params
 
-    def collect(self, job: Collect, params: Params, progress: Progress) -> Collected:
+    def collect(self, job: Collect, progress: Progress) -> Collected:
         collector, envs, watch, ended = self._collector, self.envs, Watch(), []
         watch.wake_at, envs.finished = 0, []
-        for _ in collector.fill(job, params, progress, self._script, watch):
+        for _ in collector.fill(job, self._params, progress, self._script, watch):
             while envs.finished:
-                episode = envs.finished.pop(0)
-                episode = episode._replace(slot=envs.first_slot + episode.slot)
-                ended.append((collector.filled - 1, episode))
+                ended.append((collector.filled - 1, envs.finished.pop(0)))
         return Collected(
             collector.taken()._replace(params=None), ended, watch.seconds["environment"]
         )
@@ -137,35 +139,6 @@ class Worker:
     def call_method(self, name: str, arguments: tuple) -> Any:
         return self.envs.find_method(name)(*arguments)
 
-
-def serve(channel: Channel) -> None:
-    """Answer each list of calls with (the last one's result, a failure, Canter's warnings)."""
-    worker, notices, show = Worker(channel.pulse), [], warnings.showwarning
-
-    def pass_on(message: Any, category: Any, *rest: Any) -> None:
-        if issubclass(category, CanterWarning):
-            notices.append(str(message))
-        else:
-            show(message, category, *rest)
-
-    warnings.showwarning = pass_on  # type: ignore[assignment]
-    with contextlib.suppress(EOFError, ConnectionError):  # the run is over
-        while channel.connection.poll(None):
-            try:
-                results = [getattr(worker, name)(*given) for name, given in channel.receive()]
-                channel.send((results[-1], None, notices))
-            except Exception as error:
-                failure = error if isinstance(error, CanterError) else traceback.format_exc()
-                channel.send((None, failure, notices))
-            notices.clear()
-    if worker.envs:
-        worker.envs.close()
-
-
-if __name__ == "__main__":
-    from canter.run import worker as _by_its_name  # as which the run knows these classes
-
-    _handles = list(map(int, sys.argv[1:]))
-    for _handle in _handles:
-        os.set_inheritable(_handle, False)
-    _by_its_name.serve(Channel(*_handles))
+    def close(self) -> None:
+        if self.envs:
+            self.envs.close()

@@ -1,0 +1,80 @@
+"""IMPALA (Espeholt et al. 2018): an actor-critic that V-trace corrects for its actors' lag."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from jax import Array
+
+from canter.algos import fields, on_policy
+from canter.algos.bundle import Hyper
+from canter.algos.vtrace_learner import Corrected, VTrace
+from canter.core.errors import SettingError
+from canter.core.records import Progress, Update
+from canter.core.schedules import Schedule
+from canter.core.settings import optional, real, setting, whole
+
+
+def n_epochs(default: int) -> Any:
+    return setting(default, whole(1), "Passes over each batch.")
+
+
+@dataclass(frozen=True)
+class IMPALAConfig(on_policy.OnPolicyConfig):
+    learning_rate: Schedule = fields.learning_rate(5e-4)
+    n_steps: int = on_policy.n_steps(50)
+    gae_lambda: float = setting(1.0, real(0, 1), "V-trace's λ.")
+    normalize_advantage: bool = on_policy.normalize_advantage(False)
+    ent_coef: Schedule = on_policy.ent_coef(0.01)
+    max_grad_norm: float | None = fields.max_grad_norm(40)
+    batch_size: int | None = setting(
+        None, optional(whole(1)), "Steps in a minibatch, a multiple of n_steps. By default, all."
+    )
+    n_epochs: int = n_epochs(1)
+    rho_clip: float = setting(1.0, real(0, above=True), "V-trace's bound on an error's weight.")
+    c_clip: float = setting(1.0, real(0, above=True), "Its bound on the trace's.")
+    mix_in: float | None = setting(
+        None, optional(real(0, 0.99)), "The share of a batch that is replayed unrolls.", fixed=True
+    )
+    buffer_size: int = setting(10_000, whole(1), "With mix_in: the steps kept.", fixed=True)
+    max_policy_lag: int = fields.max_policy_lag(2)
+    publish_interval: int = fields.publish_interval()
+
+    asynchronous = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mix_in is None:
+            self.refuse(["buffer_size"], "mix_in")
+        if self.batch_size and self.batch_size % self.n_steps:
+            raise SettingError(
+                f"batch_size={self.batch_size} must be a multiple of n_steps={self.n_steps}, "
+                "since V-trace needs whole unrolls."
+            )
+        if self.c_clip > self.rho_clip:
+            raise SettingError("c_clip must be at most rho_clip, or V-trace may not converge.")
+
+    def hyperparameters(self, progress: Progress) -> dict[str, float | None]:
+        bounds = {"rho_clip": self.rho_clip, "c_clip": self.c_clip}
+        return super().hyperparameters(progress) | bounds
+
+    def request(self) -> Update:
+        return Update(self.batch_size, epochs=self.n_epochs)
+
+    def default_optimiser(self) -> tuple[str, dict[str, Any]]:
+        return "adam", {"eps": 1e-5}
+
+
+def loss(step: Corrected, hyper: Hyper) -> dict[str, Array]:
+    """-rho (r + gamma v' - V) log pi(a|s) + c1 (V - v)^2 - c2 H: the paper's section 4.2."""
+    policy_loss = -step.advantage * step.log_prob
+    value_loss = (step.returns - step.value) ** 2
+    return {
+        "loss": policy_loss + hyper["vf_coef"] * value_loss - hyper["ent_coef"] * step.entropy,
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy_loss": -step.entropy,
+    }
+
+
+assemble = functools.partial(VTrace, loss=loss)

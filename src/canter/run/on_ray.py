@@ -1,0 +1,215 @@
+"""Workers on a Ray cluster.
+
+Each Ray actor only relays for a `Process` on its node. So a worker is the same on every backend:
+one thread, the same time-outs, and nothing left behind.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from canter.core.errors import MissingPackageError, SettingError, warn
+from canter.run.channel import Packed
+from canter.run.process import Process
+
+try:
+    import ray
+except ModuleNotFoundError:
+    raise MissingPackageError('backend="ray" needs Ray: pip install "canter[ray]"') from None
+
+_REPORT_SECONDS = 0.5  # between a busy worker's reports of its pulse
+_CONNECT_SECONDS = 5.0
+_PLACING_SECONDS = 30.0
+
+
+class Relay:
+    def __init__(self, variables: Mapping[str, str] | None, path: list[str], folder: str) -> None:
+        with contextlib.suppress(OSError):  # another machine may not have it
+            os.chdir(folder)
+        self._process = Process(os.environ if variables is None else variables, path)
+
+    def exchange(self, message: Packed | None) -> tuple[Packed | str | None, tuple]:
+        process = self._process
+        if message:
+            process.send(message)
+        if process.connection.poll(_REPORT_SECONDS):
+            return process.receive(), process.pulse()
+        return process.fate(), process.pulse()
+
+    def end(self, grace: float) -> None:
+        self._process.end(grace)
+
+
+class Actor:
+    """A `Link` to a relay."""
+
+    def __init__(self, cpus: int, variables: Mapping[str, str] | None) -> None:
+        make = _relay().options(num_cpus=cpus, scheduling_strategy="SPREAD")
+        self._actor = make.remote(variables, list(map(str, sys.path)), os.getcwd())
+        self.connection, self._bell = socket.socketpair()
+        self._pulse: Any = (0, 0.0, 0.0)
+        self._asked_at: float | None = time.monotonic()  # until Ray has placed it
+        self._ending: Any = None
+
+    def send(self, message: Packed | None) -> None:
+        plain = message and (message[0], list(map(bytearray, message[1])))
+        self._future = self._actor.exchange.remote(plain).future()
+        self._future.add_done_callback(self._ring)
+
+    def _ring(self, _: Any) -> None:
+        with contextlib.suppress(OSError):  # ended meanwhile
+            self._bell.send(b".")
+
+    def receive(self) -> Packed | str | None:
+        self.connection.recv(1)
+        self._asked_at = None
+        try:
+            reply, self._pulse = self._future.result()
+        except ray.exceptions.RayError as error:
+            return f"was lost by Ray: {str(error).strip().rstrip('.')}"
+        if reply is None:
+            self.send(None)
+        return reply
+
+    def pulse(self) -> tuple[int, float, float]:
+        if self._asked_at and time.monotonic() - self._asked_at > _PLACING_SECONDS:
+            self._asked_at = None
+            warn("Ray has not yet started a worker, and the run waits. `ray status` says why.")
+        return self._pulse
+
+    def fate(self) -> None:
+        """Ray reports a death as an answer."""
+
+    def hang_up(self, grace: float = 3.0) -> None:
+        if self._ending is None and ray.is_initialized():
+            with contextlib.suppress(Exception):  # the user has left that cluster
+                self._ending = self._actor.end.remote(grace)
+
+    def end(self, grace: float = 0) -> None:
+        self.hang_up(grace)
+        if self._ending is not None:
+            ray.wait([self._ending], timeout=grace + 2 * _REPORT_SECONDS)
+            ray.kill(self._actor)
+        self.connection.close()
+        self._bell.close()
+
+
+def _relay() -> Any:
+    return ray.remote(Relay)
+
+
+class _Membership:
+    """This process's one connection to Ray, which lasts while a pool needs it."""
+
+    users = 0
+    address: str | None = None
+    is_local = False
+    leave = contextlib.ExitStack()  # empty where the user has called ray.init
+
+
+@contextlib.contextmanager
+def joined(address: str | None, count: int) -> Iterator[Callable[[], Actor]]:
+    """Gives a function that starts a worker. Each of the first `count` reserves a CPU."""
+    _join(address or os.environ.get("RAY_ADDRESS") or None, explicit=bool(address))
+    _Membership.users += 1
+    try:
+        local = _Membership.is_local
+        free = 0 if local else min(count, int(ray.available_resources().get("CPU", 0)))
+        if free < count and not local:
+            warn(f"Ray has a free CPU for {free} of {count} workers. The others share CPUs.")
+        # A restarted one reserves none, or it would wait for ever after a node is lost.
+        cpus = iter([1] * free)
+        yield lambda: Actor(next(cpus, 0), dict(os.environ) if local else None)
+    finally:
+        _Membership.users -= 1
+        if not _Membership.users:
+            _Membership.is_local, _Membership.address = False, None
+            _Membership.leave.close()
+
+
+def _join(address: str | None, *, explicit: bool) -> None:
+    if ray.is_initialized():
+        present = _Membership.address or ray.get_runtime_context().gcs_address
+        if explicit and address not in ("auto", present) and _port(address) != _port(present):
+            raise SettingError(
+                f"This process is already in the Ray cluster at {present}, and cannot also join "
+                f"{address}. Leave ray_address out, or close what uses that one."
+            )
+        return
+    local = address in (None, "local")
+    with contextlib.ExitStack() as stack, _sigterm_kept():
+        init = functools.partial(ray.init, logging_level=logging.WARNING)
+        if local:
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="canter-ray-"))
+            with sealed(Path(home)):
+                init("local", include_dashboard=False, num_gpus=0, resources={"TPU": 0})
+        else:
+            _connect(init, str(address))
+        stack.callback(ray.shutdown)
+        _Membership.leave = stack.pop_all()
+    _Membership.is_local, _Membership.address = local, address
+
+
+def _port(address: Any) -> str:
+    return str(address).rpartition(":")[2]
+
+
+def _connect(init: Callable[..., Any], address: str) -> None:
+    host, _, port = address.rpartition("//")[2].rpartition(":")
+    try:
+        if port.isdecimal():  # Ray itself would keep trying for minutes
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        init(address)
+    except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
+        raise SettingError(
+            f"Could not join a Ray cluster at {address!r}: {error}. Check ray_address or "
+            "RAY_ADDRESS, or leave both out for a local Ray."
+        ) from None
+
+
+@contextlib.contextmanager
+def sealed(home: Path) -> Iterator[None]:
+    """A Ray that starts in here stays on loopback, and contacts no other host.
+
+    Without this file in its home, Ray asks the clouds' metadata addresses where it is running.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    ours = {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    constants = ray._private.ray_constants  # which read the last when Ray was imported
+    before, clustered = {name: os.environ.get(name) for name in ours}, constants.ENABLE_RAY_CLUSTER
+    os.environ.update(ours)
+    constants.ENABLE_RAY_CLUSTER = False
+    try:
+        yield
+    finally:
+        constants.ENABLE_RAY_CLUSTER = clustered
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _sigterm_kept() -> Iterator[None]:
+    """`ray.init` replaces the handler."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
