@@ -4,7 +4,7 @@
     python dev.py test [ARGS...]   the tests; --quick leaves out the slow ones
     python dev.py lint             ruff, mypy and the layer check
     python dev.py peers            add SB3, for the tests that compare with it
-    python dev.py speed [ARGS...]  a benchmark; the others are scores, workers, soak and entropy
+    python dev.py speed [ARGS...]  a benchmark; also scores, workers, scaling, soak and entropy
 
 The first use makes a virtual environment in .venv, or in the folder that CANTER_VENV names.
 """
@@ -29,6 +29,7 @@ PIP_ARGUMENTS = {
     "sb3": ["--group", "sb3"],
     "benchmark": ["--editable", ".[atari,mujoco]", "--group", "sbx"],
 }
+WITH_PEERS = ("speed", "scores", "scaling")
 
 
 def run(*command, cwd=ROOT):
@@ -75,8 +76,8 @@ def main(command=None, *arguments):
         run(BIN / "lint-imports", "--no-cache")
     elif command == "peers":
         install("torch", "sb3")
-    elif command in ("speed", "scores", "workers", "soak", "entropy"):
-        install(*(("torch", "sb3", "benchmark") if command in ("speed", "scores") else ()))
+    elif command in (*WITH_PEERS, "workers", "soak", "entropy"):
+        install(*(("torch", "sb3", "benchmark") if command in WITH_PEERS else ()))
         run(PYTHON, "-m", f"benchmarks.{command}", *arguments)
     else:
         print(__doc__)

@@ -89,6 +89,23 @@ CHAIN = {
     "target_update_interval": 100,
     "policy_kwargs": {"net_arch": [16, 16], "layer_norm": True},
 }
+APEX_CUE = {
+    "workers": 2,
+    "n_envs": 8,
+    "train_freq": 22,
+    "gradient_steps": 4,
+    "batch_size": 32,
+    "learning_rate": "lin_3e-3",
+    "target_update_interval": 500,
+}
+R2D2_CUE = {  # shorter than an episode, so that the cue must come through the stored state
+    **APEX_CUE,
+    "sequence_length": 8,
+    "burn_in": 2,
+    "policy_kwargs": {"lstm_hidden_size": 32, "net_arch": []},
+}
+# The actors get new weights at every fifth update only, and run ahead by up to eight.
+LAGGING = {"preset": "auto", "workers": 2, "publish_interval": 5, "max_policy_lag": 8}
 
 # A coin is right in over 60% of 20 episodes one time in eight, so the tasks that count successes
 # play 200.
@@ -121,6 +138,13 @@ CASES = {
         settings={**CHAIN, "param_noise": True, "exploration_schedule": 0}
     ),
     "epsilon-greedy-chain": _chain._replace(bound=0.2, control=True),
+    "apex-cartpole": Case("ApeX", "CartPole-v1", 250_000, 400, {"preset": "auto", "workers": 2}),
+    "r2d2-cue": _cue._replace(algorithm="R2D2", steps=40_000, policy="auto", settings=R2D2_CUE),
+    "apex-cue": _cue._replace(
+        algorithm="ApeX", steps=40_000, settings=APEX_CUE, bound=0.6, control=True
+    ),
+    "impala-cartpole": Case("IMPALA", "CartPole-v1", 500_000, 400, LAGGING),
+    "appo-cartpole": Case("APPO", "CartPole-v1", 500_000, 400, LAGGING),
 }
 
 
@@ -172,7 +196,10 @@ def main():
         results.begin(name)
         for seed in arguments.seeds:
             case = CASES[name]
-            score = case.measure(make_model(case, seed), case, seed)
+            model = make_model(case, seed)
+            score = case.measure(model, case, seed)
+            if case.library == "canter":
+                model.close()
             results.add(name, {"seed": seed, "score": score})
     print(report(results.cases))
 

@@ -25,13 +25,14 @@ def make_canter(case):
 
 def make_peer(library, case, seed=0):
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-    from stable_baselines3.common.vec_env import VecFrameStack
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
 
     settings = {name: _schedule(value) for name, value in case["settings"].items()}
     if policy_of(case) == "CnnPolicy":
         env = VecFrameStack(make_atari_env(f"ale_py:{case['env']}", case["n_envs"]), 4)
     else:
-        env = make_vec_env(case["env"], case["n_envs"])
+        kind = SubprocVecEnv if case.get("subprocesses") else None
+        env = make_vec_env(case["env"], case["n_envs"], vec_env_cls=kind)
     cls = getattr(library, case["algorithm"])
     return cls(policy_of(case), env, seed=seed, device="cpu", **settings)
 

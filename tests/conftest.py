@@ -3,6 +3,7 @@ import os
 import signal
 import tempfile
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 _cache = tempfile.TemporaryDirectory(prefix="canter-tests-")
 os.environ.setdefault("CANTER_CACHE_DIR", _cache.name)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ.pop("RAY_ADDRESS", None)  # no test joins the user's cluster
 
 settings.register_profile(
     "seeded",
@@ -40,6 +42,13 @@ def default_signals():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def no_process_is_left():
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    assert set(psutil.Process().children(recursive=True)) <= before
 
 
 @pytest.fixture

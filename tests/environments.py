@@ -41,6 +41,13 @@ class Counter(gymnasium.Env):
         self.closed = True
 
 
+class Serial(Counter):
+    """Observes (its first seed, the number of steps that it has taken)."""
+
+    def observe(self):
+        return np.array([self.seeds[0] % 2**20, self.steps], np.float32)
+
+
 class InfoMasked(Counter):
     """One action is legal at each step, and none once the episode is over."""
 

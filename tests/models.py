@@ -1,6 +1,9 @@
 """Small models, and comparisons between them."""
 
+import os
+
 import numpy as np
+import pytest
 
 import canter
 from canter.api.algorithms import ALGORITHMS
@@ -27,6 +30,11 @@ ASYNCHRONOUS = (*VTRACE, "ApeX", "R2D2")
 DISCRETE_ONLY = ("DQN", "ApeX", "R2D2")
 CONTINUOUS_ONLY = ("TD3", "DDPG")
 assert SMALL.keys() == ALGORITHMS.keys(), "list every algorithm here"
+WITH_WORKERS = [
+    pytest.mark.slow,
+    pytest.mark.skipif(os.name != "posix", reason="needs POSIX"),
+    pytest.mark.usefixtures("no_process_is_left"),
+]
 
 
 def usual_env(algorithm):

@@ -3,10 +3,13 @@
 import re
 from pathlib import Path
 
-from benchmarks import entropy, scores, soak, speed, workers
+from benchmarks import entropy, scaling, scores, soak, speed, workers
 from benchmarks.records import RESULTS, Results, table
 from canter.algos.a2c import A2CConfig
+from canter.algos.apex import ApeXConfig, R2D2Config
+from canter.algos.appo import APPOConfig
 from canter.algos.dqn import DQNConfig
+from canter.algos.impala import IMPALAConfig
 from canter.algos.ppo import PPOConfig
 from canter.algos.replay_config import BufferOptions
 from canter.algos.sac import SACConfig
@@ -18,7 +21,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def settings(**classes):
+def settings(beside=None, **classes):
+    """With `beside`, only the settings in which a class differs from that one."""
     columns = [cls.fields() for cls in classes.values()]
     merged = {name: field for fields in columns for name, field in fields.items()}
     rows = [
@@ -28,15 +32,20 @@ def settings(**classes):
             field.metadata["help"],
         ]
         for name, field in merged.items()
-        if name != "policy"
+        if name != "policy" and any(differs(fields.get(name), beside) for fields in columns)
     ]
     return table(["setting", *classes, "meaning"], rows)
 
 
-def measured(module, file):
+def differs(field, other):
+    theirs = other and field and other.fields().get(field.name)
+    return bool(field) and (not theirs or theirs.default != field.default)
+
+
+def measured(report, file):
     cases = Results(RESULTS / file).cases
     machines = {", ".join(f"{k} {v}" for k, v in c["machine"].items()) for c in cases.values()}
-    return "\n\n".join([module.report(cases), *(f"Measured with: {m}." for m in sorted(machines))])
+    return "\n\n".join([report(cases), *(f"Measured with: {m}." for m in sorted(machines))])
 
 
 def headline():
@@ -61,6 +70,10 @@ TABLES = {
     "run": lambda: settings(default=RunSettings),
     "on-policy": lambda: settings(PPO=PPOConfig, A2C=A2CConfig),
     "off-policy": lambda: settings(DQN=DQNConfig, SAC=SACConfig, TD3=TD3Config, DDPG=DDPGConfig),
+    "vtrace": lambda: settings(IMPALA=IMPALAConfig, APPO=APPOConfig),
+    "apex": lambda: settings(DQNConfig, ApeX=ApeXConfig, R2D2=R2D2Config),
+    "scaling": lambda: measured(scaling.report, "scaling.json"),
+    "loads": lambda: measured(scaling.report_loads, "scaling.json"),
     "buffer": lambda: settings(default=BufferOptions),
     "policy": lambda: settings(
         **{"PPO, A2C": options.ActorCriticOptions},
@@ -69,11 +82,11 @@ TABLES = {
         TD3=options.CriticOptions,
         DDPG=options.OneCriticOptions,
     ),
-    "entropy": lambda: measured(entropy, "entropy.json"),
-    "workers": lambda: measured(workers, "workers.json"),
-    "soak": lambda: measured(soak, "soak.json"),
-    "speed": lambda: measured(speed, "speed.json"),
-    "scores": lambda: measured(scores, "scores.json"),
+    "entropy": lambda: measured(entropy.report, "entropy.json"),
+    "workers": lambda: measured(workers.report, "workers.json"),
+    "soak": lambda: measured(soak.report, "soak.json"),
+    "speed": lambda: measured(speed.report, "speed.json"),
+    "scores": lambda: measured(scores.report, "scores.json"),
 }
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import random
 import subprocess
 import sys
@@ -22,7 +21,6 @@ from canter.common.noise import OrnsteinUhlenbeckActionNoise
 from tests.environments import Counter, Sampled, box
 from tests.generated_spaces import action_spaces, bounded_boxes, discretes, observation_spaces
 from tests.models import (
-    ASYNCHRONOUS,
     CONTINUOUS_ONLY,
     DISCRETE_ONLY,
     ON_POLICY,
@@ -76,7 +74,7 @@ EVERYTHING = {
 
 def steady(algorithm):
     """Settings under which nothing depends on the budget."""
-    return {"exploration_schedule": 0.5} if algorithm == "DQN" else {}
+    return {"DQN": {"exploration_schedule": 0.5}, "ApeX": {"priority_beta": 0.4}}.get(algorithm, {})
 
 
 def counter(algorithm):
@@ -130,11 +128,12 @@ def test_a_slots_seed_does_not_depend_on_how_many_there_are(algorithm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [0, 2] if os.name == "posix" else [0])
-def test_a_run_resumed_in_another_process_is_the_run_that_never_stopped(algorithm, workers):
+def test_a_run_resumed_in_another_process_is_the_run_that_never_stopped(algorithm):
+    check_exact_resume(algorithm, workers=0)
+
+
+def check_exact_resume(algorithm, workers):
     """Mid-episode and mid-rollout, with a schedule and as many parts with state as can be."""
-    if workers and algorithm in ASYNCHRONOUS:
-        pytest.skip("not exact: tests/run/test_asynchronous.py checks what it keeps")
     env = "CartPole-v1" if algorithm in DISCRETE_ONLY else "Pendulum-v1"
     options = {"env_kwargs": {"max_episode_steps": 7}, "n_envs": 2, "normalize": True}
     options |= {

@@ -1,4 +1,4 @@
-"""Real worker processes. The contract suite runs and resumes every algorithm on them."""
+"""Real worker processes."""
 
 import ctypes
 import os
@@ -21,25 +21,12 @@ from canter.cli.main import main
 from canter.core.records import Update
 from canter.run import channel, pool
 from tests.algos.test_off_policy_probes import IMAGE
+from tests.api.test_contract import check_exact_resume
 from tests.api.test_saving import Encoder
-from tests.environments import Counter, Faulty, InfoMasked, Sampled, box
-from tests.models import same_weights, small, weights
+from tests.environments import Counter, Faulty, InfoMasked, Sampled, Serial, box
+from tests.models import ASYNCHRONOUS, SMALL, WITH_WORKERS, same_weights, small, weights
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="needs POSIX")]
-
-
-@pytest.fixture(autouse=True)
-def _no_process_is_left():
-    before = set(psutil.Process().children(recursive=True))
-    yield
-    assert set(psutil.Process().children(recursive=True)) <= before
-
-
-class Serial(Counter):
-    """Observes (its first seed, the number of steps that it has taken)."""
-
-    def observe(self):
-        return np.array([self.seeds[0] % 2**20, self.steps], np.float32)
+pytestmark = WITH_WORKERS
 
 
 def watch(seen):
@@ -76,6 +63,11 @@ def test_one_worker_learns_what_no_worker_does(algorithm, env, settings):
     with small(env, algorithm, workers=1, **settings) as model:
         model.learn(48, eval_freq=20, n_eval_episodes=1)
     assert same_weights(model, small(env, algorithm, **settings).learn(48))
+
+
+@pytest.mark.parametrize("algorithm", [x for x in SMALL if x not in ASYNCHRONOUS])
+def test_a_run_on_workers_resumes_exactly(algorithm):
+    check_exact_resume(algorithm, workers=2)
 
 
 def test_a_small_policy_needs_no_jax_in_the_worker():
@@ -216,7 +208,11 @@ canter.PPO("MlpPolicy", lambda: gymnasium.make("Stuck-v0"), workers=2).learn(409
 
 
 def test_a_script_needs_no_guard_and_killing_it_ends_even_hung_workers():
-    Path("train.py").write_text(SCRIPT)
+    check_killing_ends_all(SCRIPT)
+
+
+def check_killing_ends_all(text):
+    Path("train.py").write_text(text)
     with subprocess.Popen([sys.executable, "train.py"]) as script:
         while not Path("stuck").exists():
             assert script.poll() is None

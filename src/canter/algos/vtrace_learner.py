@@ -70,7 +70,7 @@ class VTrace:
         self._terms: list[str] = []  # their names, known once the loss has been traced
 
     def make_store(self, seed: int, shape: Shape) -> UnrollStore:
-        return UnrollStore(seed, self.config.mix_in, self.config.buffer_size)
+        return UnrollStore(seed, self.config.mix_in, self.config.buffer_size, self.policy.heavy)
 
     def epsilon(self, progress: Progress) -> float:
         return 0.0

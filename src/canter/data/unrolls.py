@@ -11,10 +11,13 @@ from canter.core.records import Chunk, State, Unrolls, Update
 
 
 class UnrollStore:
-    def __init__(self, seed: int, mix_in: float | None, capacity: int) -> None:
-        """`mix_in` is the share of a batch that is replayed, from the last `capacity` steps."""
+    def __init__(self, seed: int, mix_in: float | None, capacity: int, lean: bool = False) -> None:
+        """`mix_in` is the share of a batch that is replayed, from the last `capacity` steps.
+
+        A `lean` batch has no final observations unless it needs them. That costs a compilation.
+        """
         self._generator = seeds.generator(seed, seeds.Stream.SAMPLING)
-        self._mix_in, self._capacity = mix_in, capacity
+        self._mix_in, self._capacity, self._lean = mix_in, capacity, lean
         self._newest: Chunk | None = None
         self._earlier: deque[Chunk] = deque()  # of one length, and of one column each
         self.added = 0  # steps kept to be replayed, ever
@@ -64,8 +67,8 @@ class UnrollStore:
             count = max(round(fresh * self._mix_in / (1 - self._mix_in)), 1)
             chosen = self._generator.integers(len(self._earlier), size=count).tolist()
             chunk = Chunk.joined([chunk, *(self._earlier[index] for index in chosen)])
-        if not (chunk.truncated & ~chunk.terminated).any():
-            chunk = chunk._replace(final=())  # nothing bootstraps from them
+        if self._lean and not (chunk.truncated & ~chunk.terminated).any():
+            chunk = chunk._replace(final=())
         columns = chunk.reward.shape[1]
         size = min((request.batch_size or chunk.reward.size) // steps, columns) or 1
         indices = np.full((request.epochs, columns + -columns % size), -1, np.int32)

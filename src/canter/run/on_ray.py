@@ -8,19 +8,23 @@ import contextlib
 import functools
 import logging
 import os
+import shutil
 import signal
 import socket
 import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from canter.core.errors import MissingPackageError, SettingError, warn
 from canter.run.channel import Packed
-from canter.run.process import Process
+from canter.run.process import Guard, Process
 
 try:
     import ray
@@ -150,14 +154,28 @@ def _join(address: str | None, *, explicit: bool) -> None:
     with contextlib.ExitStack() as stack, _sigterm_kept():
         init = functools.partial(ray.init, logging_level=logging.WARNING)
         if local:
-            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="canter-ray-"))
-            with sealed(Path(home)):
+            before = set(psutil.Process().children(recursive=True))
+            with sealed(Path(_private_home().name)), warnings.catch_warnings():
+                # JAX objects to any fork, and Ray's are each followed by an exec.
+                warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
                 init("local", include_dashboard=False, num_gpus=0, resources={"TPU": 0})
+            # Ray's agents would outlive a killed run by a minute.
+            new = set(psutil.Process().children(recursive=True)) - before
+            stack.callback(Guard(*(process.pid for process in new)).stand_down)
         else:
             _connect(init, str(address))
         stack.callback(ray.shutdown)
         _Membership.leave = stack.pop_all()
     _Membership.is_local, _Membership.address = local, address
+
+
+@functools.cache
+def _private_home() -> "tempfile.TemporaryDirectory[str]":
+    """One for the life of the process, since Ray reads the token there only once."""
+    home = tempfile.TemporaryDirectory(prefix="canter-ray-")
+    with contextlib.suppress(OSError, RuntimeError):  # the user has no token, and Ray makes one
+        shutil.copytree(Path.home() / ".ray", Path(home.name, ".ray"))
+    return home
 
 
 def _port(address: Any) -> str:

@@ -12,9 +12,23 @@ from collections.abc import Mapping, Sequence
 from canter.run.channel import Channel, Packed, new_area
 
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC")
-# It reads to the end of a pipe that only the run holds. Being no Python, it acts even when the
-# worker is stuck in compiled code; the pause lets a healthy one close its environments.
-_GUARD = 'read line; sleep 1; kill -s KILL -- "-$0" 2>/dev/null'
+# The reader is a grandchild, since Ray kills an actor's own children without their process groups.
+_GUARD = 'exec 3<&0; (read line <&3 || { sleep 1; kill -s KILL -- "$@" 2>/dev/null; }) & wait'
+
+
+class Guard:
+    """Kills these processes, or groups where negative, should this one end without a word.
+
+    It reads a pipe that only this process holds. Being no Python, it acts even when a worker is
+    stuck in compiled code; its pause lets a healthy one close its environments.
+    """
+
+    def __init__(self, *ids: int) -> None:
+        command = ["/bin/sh", "-c", _GUARD, "canter-guard", *map(str, ids)]
+        self._shell = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+
+    def stand_down(self) -> None:
+        self._shell.communicate(b"\n")
 
 
 class Process:
@@ -37,11 +51,7 @@ class Process:
                 pass_fds=shared,
                 start_new_session=True,
             )
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, str(self._worker.pid)],
-            stdin=subprocess.PIPE,
-            start_new_session=True,
-        )
+        self._guard = Guard(-self._worker.pid)
         self._channel = Channel(ours.detach(), area)
         self.connection = self._channel.connection
 
@@ -81,7 +91,6 @@ class Process:
         self.fate(grace)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._worker.pid, signal.SIGKILL)
-        self._guard.kill()
-        self._guard.communicate()
+        self._guard.stand_down()
         self._worker.wait()
         self._channel.close()

@@ -1,0 +1,178 @@
+"""Workers against the peers, and what one learner can take: python -m benchmarks.scaling [CASE ...]
+
+It needs Linux, and a machine that is doing nothing else. docs/benchmarks.md gives the method.
+"""
+
+import argparse
+import contextlib
+import http.server
+import json
+import os
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+import canter
+from benchmarks import speed
+from benchmarks.records import RESULTS, Results, table
+from benchmarks.speed import ROUNDS, limit, middle, verdict
+from canter.run.channel import pack
+
+APPO = {"workers": 2, "n_envs": 10, "n_steps": 50, "n_epochs": 2}  # RLlib's usual batch of 500
+CHEETAH = speed.case("PPO", "HalfCheetah-v5", 3, n_envs=8, steps=16_384, warm_up=16_384)
+SLOW_LEARNER = {"workers": 2, "n_envs": 8, "gradient_steps": 32, "buffer_size": 10_000}
+GROWTH_LIMIT = 1.05
+LOADS = {
+    "APPO, CartPole": ("APPO", "CartPole-v1", {"n_envs": 8}, 40_000),
+    "APPO, HalfCheetah": ("APPO", "HalfCheetah-v5", {"n_envs": 8}, 20_000),
+    "ApeX, CartPole": ("ApeX", "CartPole-v1", {"n_envs": 8}, 20_000),
+    "IMPALA, Pong": ("IMPALA", "PongNoFrameskip-v4", {"n_envs": 4, "n_steps": 20}, 800),
+}
+
+
+def run_cheetah(name, results):
+    """Each library's better way, with and without processes, on its better number of cores."""
+    cores = len(os.sched_getaffinity(0))
+    ways = [("canter", CHEETAH | {"settings": {"workers": n}}, cores) for n in (0, cores)]
+    ways += [
+        ("sb3", CHEETAH | {"subprocesses": x}, n)
+        for x, n in ((False, 1), (False, cores), (True, cores))
+    ]
+    for _ in range(ROUNDS):
+        for way, (library, work, threads) in enumerate(ways):
+            run = speed.measure(speed.job(library, work), threads)
+            results.add(name, {"library": library, "way": way, **run})
+
+
+@contextlib.contextmanager
+def sealed_variables():
+    """Under which Ray contacts no other host: see `canter.run.on_ray.sealed`."""
+    server = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    with server, tempfile.TemporaryDirectory() as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield {key: x for key, x in os.environ.items() if key != "PYTHONPATH"} | {
+            "HOME": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{server.server_port}",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }
+        server.shutdown()
+
+
+def run_appo(name, results):
+    python = os.environ.get("CANTER_RLLIB_PYTHON")
+    if not python:
+        raise SystemExit("Set CANTER_RLLIB_PYTHON to a Python that has ray[rllib] and torch.")
+    script = [python, RESULTS.parent / "rllib_job.py", json.dumps({**APPO, "seconds": 10})]
+    work = speed.case("APPO", "CartPole-v1", 3, steps=150_000, warm_up=20_000, **APPO)
+    for _ in range(ROUNDS):
+        run = speed.measure(speed.job("canter", work), len(os.sched_getaffinity(0)))
+        passes = run["gradient_steps"] * APPO["n_envs"] * APPO["n_steps"] / run["steps"]
+        results.add(name, {"library": "canter", "passes": passes, **run})
+        with sealed_variables() as variables:
+            said = subprocess.run(script, env=variables, capture_output=True, text=True)
+        lines = [line for line in said.stdout.splitlines() if line.startswith('{"steps"')]
+        if not lines:
+            raise SystemExit(f"RLlib failed:\n{said.stderr}")
+        results.add(name, {"library": "rllib", **json.loads(lines[0])})
+
+
+def run_memory(name, results):
+    """The run and its workers together, at two points of one run."""
+    for algorithm, settings, first in ("APPO", APPO, 50_000), ("ApeX", SLOW_LEARNER, 20_000):
+        with getattr(canter, algorithm)("auto", "CartPole-v1", seed=0, **settings) as model:
+            for steps in first, 10 * first:
+                model.learn(
+                    steps - model.num_timesteps, log_interval=None, reset_num_timesteps=False
+                )
+                family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+                size = round(sum(each.memory_info().rss for each in family) / 1e6)
+                depth = model._trainer.gauges()["async/queue_depth"]
+                run = {"steps": steps, "memory": size, "queue": round(depth, 1)}
+                results.add(name, {"algorithm": algorithm, **run})
+
+
+def run_loads(name, results):
+    """One worker, in turn with the learner, so that neither slows the other."""
+    for case, (algorithm, env, settings, steps) in LOADS.items():
+        alone, rows = {"workers": 1, "max_policy_lag": 0, "seed": 0, **settings}, []
+        note = [lambda row, _, rows=rows: rows.append(row)]
+        with getattr(canter, algorithm)("auto", env, loggers=note, **alone) as model:
+            model.learn(steps // 4)
+            started = time.perf_counter()
+            model.learn(steps, log_interval=10**9, reset_num_timesteps=False)
+            seconds, waited = time.perf_counter() - started, rows[-1]["time/waiting"]
+            chunk = model._trainer.collector.chunk._replace(params=None)
+            weights = model._trainer.collector._forward.needed(model._trainer.params)
+            sizes = [sum(map(len, (text, *parts))) for text, parts in map(pack, (chunk, weights))]
+        rates = {"actor": round(steps / waited), "learner": round(steps / (seconds - waited))}
+        results.add(name, {"case": case, "chunk": chunk.reward.size, "bytes": sizes, **rates})
+
+
+RUNNERS = {"ppo-halfcheetah-8": run_cheetah, "appo-cartpole": run_appo}
+RUNNERS |= {"memory": run_memory, "loads": run_loads}
+WAYS = "inline", "workers", "one core", "all cores", "SubprocVecEnv"
+
+
+def report(cases):
+    runs = {name: cases.get(name, {"runs": []})["runs"] for name in RUNNERS}
+    peers, memory = [], []
+    if own := runs["ppo-halfcheetah-8"]:
+        speeds = [middle(own, "speed", way=way) for way in range(len(WAYS))]
+        ours, theirs = max(speeds[:2]), max(speeds[2:])
+        cells = (f"{x:,.0f} ({WAYS[speeds.index(x)]})" for x in (ours, theirs))
+        peers.append(["PPO, HalfCheetah, 8 copies", "SB3", *cells, verdict(ours / theirs, 3)])
+    if own := runs["appo-cartpole"]:
+        found = [
+            [middle(own, key, library=x) for key in ("speed", "passes")]
+            for x in ("canter", "rllib")
+        ]
+        cells = (f"{x:,.0f} ({passes:.3g} passes)" for x, passes in found)
+        lead = verdict(found[0][0] / found[1][0], 3)
+        peers.append(["APPO, CartPole, 2 workers", f"RLlib {own[-1]['ray']}", *cells, lead])
+    for early, late in zip(runs["memory"][::2], runs["memory"][1::2]):
+        cells = (f"{x['memory']} at {x['steps']:,}" for x in (early, late))
+        growth = late["memory"] / early["memory"]
+        shown = limit(growth <= GROWTH_LIMIT, f"{growth - 1:.1%}")
+        memory.append([early["algorithm"], late["queue"], *cells, shown])
+    tables = [
+        (["case", "peer", "Canter, steps/s", "the peer, steps/s", "Canter's lead"], peers),
+        (["CartPole", "chunks queued", "MB, early", "MB, late", "growth (limit 5%)"], memory),
+    ]
+    return "\n\n".join(table(header, rows) for header, rows in tables if rows)
+
+
+def report_loads(cases):
+    rows = []
+    for run in cases["loads"]["runs"]:
+        each, (chunk, weights) = run["chunk"], run["bytes"]
+        rates = f"{run['actor']:,}", f"{run['learner']:,}", f"{run['learner'] / run['actor']:.1f}"
+        traffic = f"{(chunk + weights) / each * run['learner'] / 1e6:,.1f}"
+        rows.append(
+            [run["case"], each, f"{chunk / 1e3:,.0f}", f"{weights / 1e3:,.0f}", *rates, traffic]
+        )
+    sizes = "steps a chunk", "chunk, kB", "weights, kB"
+    return table(["case", *sizes, "actor, steps/s", "learner, steps/s", "actors", "MB/s"], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"of: {', '.join(RUNNERS)} (default: all)")
+    parser.add_argument("--out", default=RESULTS / "scaling.json", help="the raw results' file")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(RUNNERS):
+        parser.error(f"unknown cases: {', '.join(unknown)}")
+    results = Results(arguments.out)
+    for name in arguments.cases or RUNNERS:
+        results.begin(name)
+        RUNNERS[name](name, results)
+    print(report(results.cases))
+
+
+if __name__ == "__main__":
+    main()
