@@ -27,7 +27,7 @@ PIP_ARGUMENTS = {
     "dev": ["--editable", ".[atari,minari,onnx,ray,video,wandb]", "--group", "dev"],
     "torch": ["torch==2.13.0"],  # the version that the published comparisons used
     "sb3": ["--group", "sb3"],
-    "benchmark": ["--editable", ".[atari,mujoco]", "--group", "sbx"],
+    "benchmark": ["--editable", ".[atari,mujoco]", "--group", "sbx", "--group", "supersuit"],
 }
 WITH_PEERS = ("speed", "scores", "scaling")
 
@@ -77,7 +77,7 @@ def main(command=None, *arguments):
     elif command == "peers":
         install("torch", "sb3")
     elif command in (*WITH_PEERS, "workers", "soak", "entropy"):
-        install(*(("torch", "sb3", "benchmark") if command in WITH_PEERS else ()))
+        install(*(("dev", "torch", "sb3", "benchmark") if command in WITH_PEERS else ()))
         run(PYTHON, "-m", f"benchmarks.{command}", *arguments)
     else:
         print(__doc__)

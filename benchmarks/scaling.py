@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import psutil
+from pettingzoo.utils import BaseParallelWrapper
 
 import canter
 from benchmarks import speed
@@ -25,6 +26,7 @@ from canter.run.channel import pack
 APPO = {"workers": 2, "n_envs": 10, "n_steps": 50, "n_epochs": 2}  # RLlib's usual batch of 500
 CHEETAH = speed.case("PPO", "HalfCheetah-v5", 3, n_envs=8, steps=16_384, warm_up=16_384)
 SLOW_LEARNER = {"workers": 2, "n_envs": 8, "gradient_steps": 32, "buffer_size": 10_000}
+SPREAD = speed.case("PPO", "mpe2.simple_spread_v4:parallel_env", None, steps=6144, warm_up=2048)
 GROWTH_LIMIT = 1.05
 LOADS = {
     "APPO, CartPole": ("APPO", "CartPole-v1", {"n_envs": 8}, 40_000),
@@ -114,7 +116,43 @@ def run_loads(name, results):
         results.add(name, {"case": case, "chunk": chunk.reward.size, "bytes": sizes, **rates})
 
 
-RUNNERS = {"ppo-halfcheetah-8": run_cheetah, "appo-cartpole": run_appo}
+class Timed(BaseParallelWrapper):
+    """Counts the seconds inside PettingZoo's own step and reset."""
+
+    seconds = 0.0
+
+    def _timed(self, call, *arguments, **named):
+        started = time.perf_counter()
+        result = call(*arguments, **named)
+        Timed.seconds += time.perf_counter() - started
+        return result
+
+    def step(self, actions):
+        return self._timed(self.env.step, actions)
+
+    def reset(self, seed=None, options=None):
+        return self._timed(self.env.reset, seed=seed, options=options)
+
+
+def run_spread(name, results):
+    """SB3 counts each agent's step, and so is given three times the budget."""
+    theirs = SPREAD | {key: 3 * SPREAD[key] for key in ("steps", "warm_up")}
+    for _ in range(ROUNDS):
+        with canter.PPO("MlpPolicy", SPREAD["env"], wrappers=Timed, seed=0) as model:
+            model.learn(SPREAD["warm_up"])
+            started, Timed.seconds = time.perf_counter(), 0.0
+            model.learn(SPREAD["steps"], reset_num_timesteps=False)
+            share = round(Timed.seconds / (time.perf_counter() - started), 3)
+        ours, peer = (
+            speed.measure(speed.job(*x), 1) for x in (("canter", SPREAD), ("sb3", theirs))
+        )
+        if ours["gradient_steps"] != peer["gradient_steps"]:
+            raise SystemExit(f"The libraries did unequal work: {ours}, {peer}")
+        results.add(name, {"library": "canter", "share": share, **ours})
+        results.add(name, {"library": "sb3", **peer, "speed": round(peer["speed"] / 3, 1)})
+
+
+RUNNERS = {"ppo-spread": run_spread, "ppo-halfcheetah-8": run_cheetah, "appo-cartpole": run_appo}
 RUNNERS |= {"memory": run_memory, "loads": run_loads}
 WAYS = "inline", "workers", "one core", "all cores", "SubprocVecEnv"
 
@@ -135,6 +173,12 @@ def report(cases):
         cells = (f"{x:,.0f} ({passes:.3g} passes)" for x, passes in found)
         lead = verdict(found[0][0] / found[1][0], 3)
         peers.append(["APPO, CartPole, 2 workers", f"RLlib {own[-1]['ray']}", *cells, lead])
+    if own := runs["ppo-spread"]:
+        ours, theirs = (middle(own, "speed", library=x) for x in ("canter", "sb3"))
+        share = middle(own, "share", library="canter")
+        inside = limit(share >= 0.7, f"{share:.0%} in the environment; target 70%")
+        cells = f"{ours:,.0f} ({inside})", f"{theirs:,.0f}", f"{ours / theirs:.3g}x"
+        peers.append(["PPO, simple_spread", "SB3 with SuperSuit", *cells])
     for early, late in zip(runs["memory"][::2], runs["memory"][1::2]):
         cells = (f"{x['memory']} at {x['steps']:,}" for x in (early, late))
         growth = late["memory"] / early["memory"]

@@ -5,13 +5,15 @@ Each case trains on seeds 0 to 4, and scores the final deterministic policy on f
 
 import argparse
 import importlib
+import itertools
+import math
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import canter
 from benchmarks.records import RESULTS, Results, table
 from benchmarks.speed_job import make_peer
-from benchmarks.tasks import BitFlip, Catch, Chain, Cue
+from benchmarks.tasks import BitFlip, Catch, Chain, Conventions, Cue
 from canter.api.presets import find_preset
 
 
@@ -41,6 +43,49 @@ def found_far_end(model, case, seed):
         model.learn(case.steps), case.env, 1, callback=lambda at, _: rewards.append(at["reward"])
     )
     return float(1 in rewards)
+
+
+def lead_over_random(model, case, seed):
+    """The team's mean return, less that of random agents on the same episodes."""
+    chance = dict.fromkeys(model.policy_mapping, "random")
+    random, _ = canter.evaluate_policy(model, case.env, case.episodes, seed=seed, opponents=chance)
+    return mean_return(model, case, seed) - random
+
+
+def share_lost(model, case, seed):
+    """To a random player, with each side to begin. An illegal move fails the run."""
+    model.learn(case.steps)
+    lost, how = [], {"seed": seed, "by_agent": True, "return_episode_rewards": True}
+    for ours, theirs in itertools.permutations(model.policy_mapping):
+        returns, _ = canter.evaluate_policy(
+            model, case.env, case.episodes // 2, opponents={theirs: "random"}, **how
+        )
+        # PettingZoo ends the game at an illegal move, with -1 for one side and 0 for the other.
+        assert not any(map(sum, zip(*returns.values()))), "an illegal move"
+        lost += [outcome < 0 for outcome in returns[ours]]
+    return fmean(lost)
+
+
+def worst_partner(model, case, seed):
+    model.learn(case.steps)
+    return min(
+        canter.evaluate_policy(model, case.env, case.episodes, seed=seed, partner=partner)[0]
+        for partner in model.partners
+    )
+
+
+def adapting_over_scratch(model, case, seed):
+    """The steps to 0.9 with a fifth partner, as a share of those that a new model needs."""
+
+    def steps_needed(learner):
+        while canter.evaluate_policy(learner, case.env, case.episodes, seed=seed)[0] < 0.9:
+            if learner.num_timesteps >= case.steps:
+                return math.inf
+            learner.learn(learner.n_steps, reset_num_timesteps=False)
+        return learner.num_timesteps
+
+    alone = case._replace(settings={**case.settings, "partners": [4], "marginal_coef": 0})
+    return steps_needed(model.learn(case.steps).adapt(4)) / steps_needed(make_model(alone, seed))
 
 
 class Case(NamedTuple):
@@ -106,6 +151,33 @@ R2D2_CUE = {  # shorter than an episode, so that the cue must come through the s
 }
 # The actors get new weights at every fifth update only, and run ahead by up to eight.
 LAGGING = {"preset": "auto", "workers": 2, "publish_interval": 5, "max_policy_lag": 8}
+SPREAD = {
+    "n_envs": 4,
+    "n_steps": 100,
+    "batch_size": 300,
+    "n_epochs": 8,
+    "gamma": 0.9,
+    "gae_lambda": 0.8,
+    "learning_rate": "lin_2e-3",
+    "normalize": True,
+}
+TICTACTOE = {
+    "n_envs": 16,
+    "n_steps": 64,
+    "batch_size": 256,
+    "n_epochs": 4,
+    "ent_coef": 0.1,
+    "learning_rate": "lin_3e-3",
+    "policy_kwargs": {"net_arch": [128, 128], "activation_fn": "relu"},
+}
+CONVENTIONS = {
+    "n_steps": 32,
+    "batch_size": 32,
+    "n_epochs": 4,
+    "learning_rate": 2e-3,
+    "ent_coef": 0.05,
+}
+PARTNERS = {**CONVENTIONS, "partners": 4, "marginal_coef": 0.5}
 
 # A coin is right in over 60% of 20 episodes one time in eight, so the tasks that count successes
 # play 200.
@@ -113,6 +185,9 @@ _cue = Case("PPO", Cue, 100_000, 0.95, CUE, episodes=200)
 _catch = Case("DQN", Catch, 6_000, 0.9, CATCH, episodes=200, policy="CnnPolicy")
 _bits = Case("DQN", BitFlip, 100_000, 0.9, BITS, False, 200, "MultiInputPolicy", share_solved)
 _chain = Case("DQN", Chain, 50_000, 0.8, CHAIN, episodes=1, measure=found_far_end, average=fmean)
+_partners = Case(
+    "PartnerPPO", Conventions, 30_000, 0.9, PARTNERS, False, 200, measure=worst_partner
+)
 _cheetah = Case("SAC", "HalfCheetah-v5", 100_000, "sbx-sac-halfcheetah")
 CASES = {
     "ppo-cartpole": Case("PPO", "CartPole-v1", 100_000, 475),
@@ -145,6 +220,30 @@ CASES = {
     ),
     "impala-cartpole": Case("IMPALA", "CartPole-v1", 500_000, 400, LAGGING),
     "appo-cartpole": Case("APPO", "CartPole-v1", 500_000, 400, LAGGING),
+    "ppo-spread": Case(
+        "PPO",
+        "mpe2.simple_spread_v4:parallel_env",
+        100_000,
+        4,
+        SPREAD,
+        False,
+        100,
+        measure=lead_over_random,
+    ),
+    "ppo-tictactoe": Case(
+        "PPO",
+        "pettingzoo.classic.tictactoe.tictactoe:env",
+        150_000,
+        0.05,
+        TICTACTOE,
+        True,
+        1000,
+        "auto",
+        share_lost,
+    ),
+    "partner-ppo": _partners,
+    "partner-blind-ppo": Case("PPO", Conventions, 30_000, 0.55, CONVENTIONS, True, 2000),
+    "new-partner": _partners._replace(bound=0.99, control=True, measure=adapting_over_scratch),
 }
 
 

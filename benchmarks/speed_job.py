@@ -1,5 +1,6 @@
 """One library on one case, alone in this process. `speed.py` starts it and reads its last line."""
 
+import importlib
 import json
 import sys
 import time
@@ -30,11 +31,22 @@ def make_peer(library, case, seed=0):
     settings = {name: _schedule(value) for name, value in case["settings"].items()}
     if policy_of(case) == "CnnPolicy":
         env = VecFrameStack(make_atari_env(f"ale_py:{case['env']}", case["n_envs"]), 4)
+    elif case["env"].endswith(":parallel_env"):
+        env = with_supersuit(case)
+        seed = None  # SuperSuit fails when it is given a seed
     else:
         kind = SubprocVecEnv if case.get("subprocesses") else None
         env = make_vec_env(case["env"], case["n_envs"], vec_env_cls=kind)
     cls = getattr(library, case["algorithm"])
     return cls(policy_of(case), env, seed=seed, device="cpu", **settings)
+
+
+def with_supersuit(case):
+    import supersuit
+
+    env = importlib.import_module(case["env"].partition(":")[0]).parallel_env()
+    agents = supersuit.pettingzoo_env_to_vec_env_v1(env)
+    return supersuit.concat_vec_envs_v1(agents, case["n_envs"], base_class="stable_baselines3")
 
 
 def _schedule(value):

@@ -133,3 +133,31 @@ class Costly(gymnasium.Wrapper):
         if self.sleep:
             time.sleep(self.sleep)
         return self.env.step(action)
+
+
+class Conventions(gymnasium.Env):
+    """A card is shown, and two of the six actions suit it. Each partner expects one of the two.
+
+    Which two suit is the task, and the same for all. Partners 0 to 3 expect each equally often, so
+    no policy that ignores the partner scores over 0.5. Without `set_partner`, the partner is one of
+    those four at random.
+    """
+
+    observation_space = spaces.Discrete(8)
+    action_space = spaces.Discrete(6)
+    SUITED = np.array([[0, 3], [1, 4], [2, 5], [0, 4], [1, 5], [2, 3], [0, 5], [1, 3]])
+    HABITS = (0b00001111, 0b11110000, 0b01010101, 0b10101010, 0b00110110)
+    partner = None
+
+    def set_partner(self, partner):
+        self.partner = partner
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.card = int(self.np_random.integers(8))
+        habit = self.HABITS[self.np_random.integers(4) if self.partner is None else self.partner]
+        self.expected = self.SUITED[self.card, habit >> self.card & 1]
+        return self.card, {}
+
+    def step(self, action):
+        return self.card, float(action == self.expected), True, False, {}

@@ -26,6 +26,7 @@ SMALL["R2D2"] = _REPLAYING | {
     "burn_in": 2,
     "policy_kwargs": {"net_arch": [], "lstm_hidden_size": 8},
 }
+SMALL["PartnerPPO"] = ON_POLICY["PPO"]
 ASYNCHRONOUS = (*VTRACE, "ApeX", "R2D2")
 DISCRETE_ONLY = ("DQN", "ApeX", "R2D2")
 CONTINUOUS_ONLY = ("TD3", "DDPG")

@@ -10,6 +10,7 @@ from canter.algos.apex import ApeXConfig, R2D2Config
 from canter.algos.appo import APPOConfig
 from canter.algos.dqn import DQNConfig
 from canter.algos.impala import IMPALAConfig
+from canter.algos.partner_ppo import PartnerPPOConfig
 from canter.algos.ppo import PPOConfig
 from canter.algos.replay_config import BufferOptions
 from canter.algos.sac import SACConfig
@@ -71,6 +72,7 @@ TABLES = {
     "on-policy": lambda: settings(PPO=PPOConfig, A2C=A2CConfig),
     "off-policy": lambda: settings(DQN=DQNConfig, SAC=SACConfig, TD3=TD3Config, DDPG=DDPGConfig),
     "vtrace": lambda: settings(IMPALA=IMPALAConfig, APPO=APPOConfig),
+    "partners": lambda: settings(PPOConfig, default=PartnerPPOConfig),
     "apex": lambda: settings(DQNConfig, ApeX=ApeXConfig, R2D2=R2D2Config),
     "scaling": lambda: measured(scaling.report, "scaling.json"),
     "loads": lambda: measured(scaling.report_loads, "scaling.json"),

@@ -6,7 +6,20 @@ from typing import TYPE_CHECKING, Any
 from canter.core.errors import CanterError, CanterWarning
 
 if TYPE_CHECKING:
-    from canter.api.algorithms import A2C, APPO, DDPG, DQN, IMPALA, PPO, R2D2, SAC, TD3, ApeX, load
+    from canter.api.algorithms import (
+        A2C,
+        APPO,
+        DDPG,
+        DQN,
+        IMPALA,
+        PPO,
+        R2D2,
+        SAC,
+        TD3,
+        ApeX,
+        PartnerPPO,
+        load,
+    )
     from canter.api.collecting import Collector, Trajectory
     from canter.api.evaluation import evaluate_policy
     from canter.api.families import HerReplayBuffer
@@ -29,6 +42,7 @@ __all__ = [
     "CanterWarning",
     "Collector",
     "HerReplayBuffer",
+    "PartnerPPO",
     "Trajectory",
     "evaluate_policy",
     "load",

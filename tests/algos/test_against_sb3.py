@@ -12,7 +12,7 @@ import canter
 from canter.core.protocols import LearnerState
 from canter.core.records import Progress, Rollout
 from tests.environments import Sampled, box
-from tests.models import ASYNCHRONOUS, SMALL, first_rollout
+from tests.models import first_rollout
 
 pytestmark = pytest.mark.slow
 
@@ -166,7 +166,7 @@ def test_whole_updates_with_the_default_optimisers(sb3, algorithm, settings, ste
         np.testing.assert_allclose(ours, theirs, atol=1e-2 * np.abs(theirs).max())
 
 
-@pytest.mark.parametrize("algorithm", [x for x in SMALL if x not in ASYNCHRONOUS])
+@pytest.mark.parametrize("algorithm", ["PPO", "A2C", "DQN", "SAC", "TD3", "DDPG"])
 def test_arguments_have_sb3s_order_and_defaults(sb3, algorithm):
     import inspect
 

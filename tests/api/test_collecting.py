@@ -75,6 +75,16 @@ def test_random_actions_are_legal_members_and_steps_are_exact(env):
     assert sum(map(len, found)) == 50 and (found[-1].truncations | found[-1].terminations)[-1]
 
 
+def test_episodes_that_were_not_taken_are_kept_and_never_played_again():
+    with canter.Collector("random", Counter) as collector:
+        collector.start(steps=6)
+        collector._job._run()  # as a worker would, with no call of poll
+        collector.start(steps=6)
+        assert [each.number for each in collector.wait()] == [0, 1, 2, 3]
+    with pytest.raises(TypeError, match="Did you mean 'workers'"):
+        canter.rollout("random", Counter, episodes=1, out="out", wrokers=2)
+
+
 @with_workers
 def test_workers_play_in_the_background_and_take_a_published_policy():
     class Gated(Counter):

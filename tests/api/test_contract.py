@@ -38,7 +38,7 @@ pytestmark = pytest.mark.parametrize(
     "algorithm", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in SMALL]
 )
 
-ROLLOUTS = ON_POLICY | VTRACE
+ROLLOUTS = (*ON_POLICY, *VTRACE, "PartnerPPO")
 ACTIONS = {
     **dict.fromkeys(ROLLOUTS, action_spaces),
     **dict.fromkeys(CONTINUOUS_ONLY, bounded_boxes),
@@ -55,6 +55,7 @@ EVERYTHING = {
     "APPO": {**LSTM, "mix_in": 0.5, "target_kl": 1e-3, "target_update_interval": 2},
     "ApeX": {"buffer_size": 50, "target_update_interval": 40, "publish_interval": 3},
     "R2D2": {"buffer_size": 50},
+    "PartnerPPO": {"target_kl": 0.1},
     "DQN": {
         **LSTM,
         **PRIORITISED,

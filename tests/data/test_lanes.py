@@ -17,7 +17,7 @@ def filled():
     chunk, config = first_rollout(model), model._algorithm.config
     shape = model._trainer.store.shards._shard.lanes[0].ring.shape
     (shards := LocalShard()).open(config.lanes(0, shape, 2), [0, 1], 40)
-    store = SplitReplay(shards, [range(1), range(1, 2)], 0)
+    store = SplitReplay(shards, 2, 1, 0)
     for lane, errors in zip((0, 1, 1), np.arange(1.0, 49).reshape(3, 16, 1)):
         store.add(chunk._replace(reward=errors, errors=errors, slots=np.array([lane])))
     return store, np.r_[1:17, 29:49]

@@ -15,7 +15,7 @@ from benchmarks.soak import logged
 from canter.core.records import Update
 from canter.report.history import read_history
 from tests.algos.test_apex import shares_off_policy
-from tests.environments import Counter, Serial, box
+from tests.environments import Counter, Faulty, Serial, box
 from tests.models import WITH_WORKERS, same_weights, small, stop_at
 from tests.run.test_workers import FAULTS, fail_once
 
@@ -176,6 +176,40 @@ def test_a_lost_shard_restarts_empty_and_the_run_goes_on():
         assert 160 <= model._trainer.store.added < 320
     with pytest.raises(canter.CanterError, match="ended with close"):
         model.save("late", replay=True)
+
+
+def test_a_shard_that_stops_the_run_leaves_the_others_and_the_last_whole_replay():
+    def kill(at, _):
+        if at["self"].num_timesteps == 130:
+            model._trainer.store.shards.pool._links[0]._worker.kill()
+
+    settings = {"replay_shards": 2, "max_restarts": 0, "run_dir": "r", "checkpoint_freq": 64}
+    with small(algorithm="ApeX", workers=2, **settings) as model:
+        with pytest.warns(canter.CanterWarning, match="no replay"), pytest.raises(RuntimeError):
+            model.learn(320, kill)
+        assert [lane.added > 0 for lane in model._trainer.store._lanes] == [False, True]
+    assert [path.name for path in Path("r").glob("checkpoints/*.replay")] == ["128.replay"]
+
+
+def test_a_bad_value_in_a_chunk_that_a_checkpoint_waits_for_is_raised():
+    env = lambda: Faulty(20, lambda o, r, *rest: time.sleep(1) or (o, np.nan, *rest))  # noqa: E731
+    model = small(env, "IMPALA", workers=1, run_dir="r", checkpoint_freq=16)
+    with model, pytest.raises(FloatingPointError, match="reward"):
+        model.learn(64)
+
+
+def test_a_callback_can_be_added_later_and_close_ends_a_hung_worker(monkeypatch):
+    monkeypatch.setattr("canter.run.trainer._CLOSING_SECONDS", 0.1)
+    monkeypatch.setattr("canter.run.pool._CLOSING_SECONDS", 0.1)
+    slots = []
+
+    def note(at, _):
+        slots.append(at["infos"][0]["slot"])
+        return at["self"].num_timesteps < 80
+
+    with small(lambda: Faulty(81, lambda *_: time.sleep(600)), "IMPALA", workers=1) as model:
+        model.learn(160, max_seconds=1e-9).learn(160, note, reset_num_timesteps=False)
+    assert slots == [0] * 79
 
 
 SPLIT = """

@@ -24,7 +24,7 @@ from tests.algos.test_off_policy_probes import IMAGE
 from tests.api.test_contract import check_exact_resume
 from tests.api.test_saving import Encoder
 from tests.environments import Counter, Faulty, InfoMasked, Sampled, Serial, box
-from tests.models import ASYNCHRONOUS, SMALL, WITH_WORKERS, same_weights, small, weights
+from tests.models import WITH_WORKERS, same_weights, small, weights
 
 pytestmark = WITH_WORKERS
 
@@ -65,9 +65,14 @@ def test_one_worker_learns_what_no_worker_does(algorithm, env, settings):
     assert same_weights(model, small(env, algorithm, **settings).learn(48))
 
 
-@pytest.mark.parametrize("algorithm", [x for x in SMALL if x not in ASYNCHRONOUS])
+@pytest.mark.parametrize("algorithm", ["PPO", "A2C", "DQN", "SAC", "TD3", "DDPG"])
 def test_a_run_on_workers_resumes_exactly(algorithm):
     check_exact_resume(algorithm, workers=2)
+
+
+def test_a_rollout_of_episodes_may_span_chunks():
+    with small(lambda: Counter(400), "DQN", workers=1, train_freq=(3, "episode")) as model:
+        assert model.learn(1).num_timesteps == 1200
 
 
 def test_a_small_policy_needs_no_jax_in_the_worker():

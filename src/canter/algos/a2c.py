@@ -56,4 +56,4 @@ def loss(now: Judgement, then: Targets, hyper: Hyper) -> dict[str, Array]:
     }
 
 
-assemble = functools.partial(on_policy.OnPolicy, loss=loss)
+assemble = functools.partial(on_policy.assemble, loss=loss)

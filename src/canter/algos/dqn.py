@@ -112,15 +112,19 @@ class QConfig(replay_config.ReplayConfig):
         now, every = progress.lifetime, self.target_update_interval
         return 1 - (1 - self.tau) ** (now // every - (now - progress.rollout_steps) // every)
 
+    @property
+    def window(self) -> tuple[int, int, int]:
+        """A sequence's length, overlap and burn-in."""
+        length, overlap = int(self.sequence_length), self.sequence_overlap
+        return length, length // 2 if overlap is None else overlap, self.burn_in
+
     def view(self, shape: Shape) -> Steps:
         if not self.recurrent:
             return super().view(shape)
         if isinstance(self.sequence_length, str):
             return Episodes(self.n_steps)
-        length, overlap = self.sequence_length, self.sequence_overlap
-        window = length, length // 2 if overlap is None else overlap, self.burn_in
         state = 2, self.policy_kwargs.n_lstm_layers, self.policy_kwargs.lstm_hidden_size
-        return FixedSequences(*window, state if self.stored_state else (), self.n_steps)
+        return FixedSequences(*self.window, state if self.stored_state else (), self.n_steps)
 
 
 @dataclass(frozen=True)

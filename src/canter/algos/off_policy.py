@@ -128,6 +128,13 @@ class OffPolicy:
             else job
         )
 
+    def noise(self, rows: int) -> tuple[tuple[int, ...], ...]:
+        """The shapes of the normal numbers that a minibatch needs."""
+        return (
+            *self._rule.noise(rows),
+            *[_KEY] * bool(self._rule.needs_key or self.config.param_noise),
+        )
+
     def _next_update(self, progress: Progress) -> Update:
         config = self.config
         total = progress.rollout_steps if config.gradient_steps < 0 else config.gradient_steps
@@ -145,10 +152,7 @@ class OffPolicy:
             if config.prioritized
             else 1
         )
-        noise = self._rule.noise(config.batch_size)
-        if self._rule.needs_key or config.param_noise:
-            noise = (*noise, _KEY)
-        count = min(left, block)
+        count, noise = min(left, block), self.noise(config.batch_size)
         return Update(
             config.batch_size, count == left, 1, None, count, block, config.gamma, beta, noise
         )

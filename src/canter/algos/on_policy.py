@@ -49,6 +49,9 @@ class OnPolicyConfig(fields.Config, abc.ABC):
     use_sde: bool = fields.use_sde()
     sde_sample_freq: int = fields.sde_sample_freq()
     use_masking: bool | None = fields.use_masking()
+    central_critic: bool = setting(
+        False, flag, "With several agents: the critic also sees `state()` (MAPPO).", fixed=True
+    )
     policy_kwargs: ActorCriticOptions = fields.policy_kwargs(ActorCriticOptions)
 
     def __post_init__(self) -> None:
@@ -81,6 +84,9 @@ class OnPolicyConfig(fields.Config, abc.ABC):
             "normalize_advantage": self.normalize_advantage or None,
         }
 
+    def collect(self, progress: Progress) -> Collect:
+        return Collect(self.n_steps, self.sde_sample_freq)
+
     @abc.abstractmethod
     def request(self) -> Update:
         """How a rollout is dealt into minibatches."""
@@ -91,29 +97,32 @@ class OnPolicyConfig(fields.Config, abc.ABC):
 
 
 def actor_critic(
-    config: OnPolicyConfig, observations: Layout, actions: Layout, seed: int, normalize: bool
-) -> tuple[ActorCriticPolicy, Optimiser]:
-    options, generator = config.policy_kwargs, seeds.generator(seed, seeds.Stream.WEIGHTS)
-    policy = ActorCriticPolicy(
-        config.policy,
-        observations,
-        actions,
-        options,
-        generator,
-        normalize=normalize,
-        sde=config.use_sde,
+    config: OnPolicyConfig,
+    observations: Layout,
+    actions: Layout,
+    seed: int,
+    normalize: bool,
+    state: Layout | None,
+) -> ActorCriticPolicy:
+    given = config.policy, observations, actions, config.policy_kwargs
+    generator = seeds.generator(seed, seeds.Stream.WEIGHTS)
+    return ActorCriticPolicy(
+        *given, generator, normalize=normalize, sde=config.use_sde, state=state
     )
-    kind, defaults = config.default_optimiser()
+
+
+def optimiser_for(config: OnPolicyConfig, policy: ActorCriticPolicy) -> Optimiser:
+    (kind, defaults), options = config.default_optimiser(), config.policy_kwargs
     if options.optimizer_class is not None:
         kind = options.optimizer_class
         defaults = {"eps": 1e-5} if kind == "adam" else {}
-    return policy, Optimiser(kind, defaults | options.optimizer_kwargs, policy.packing)
+    return Optimiser(kind, defaults | options.optimizer_kwargs, policy.packing)
 
 
 def plan(config: OnPolicyConfig, progress: Progress) -> Collect | Update | Done:
     if progress.due:
         return config.request()
-    return Done() if progress.spent else Collect(config.n_steps, config.sde_sample_freq)
+    return Done() if progress.spent else config.collect(progress)
 
 
 _LOGGED = ("learning_rate", "clip_range", "clip_range_vf")
@@ -125,19 +134,15 @@ class OnPolicy:
     def __init__(
         self,
         config: OnPolicyConfig,
-        observations: Layout,
-        actions: Layout,
-        *,
+        policy: ActorCriticPolicy,
         loss: Loss,
-        seed: int,
-        normalize: bool,
         devices: Devices,
+        trained: Any = None,
     ) -> None:
-        self.config = config
-        self.policy, self._optimiser = actor_critic(config, observations, actions, seed, normalize)
-        self.behaviour = self.policy
-        self.packings = [("", self.policy.packing)]
-        self.learner = PolicyGradient(self.policy, self._optimiser, loss, devices)
+        self.config, self.policy, self.behaviour = config, policy, policy
+        self._optimiser = optimiser_for(config, policy)
+        self.packings = [("", policy.packing)]
+        self.learner = PolicyGradient(policy, self._optimiser, loss, devices, trained)
 
     def make_store(self, seed: int, shape: Shape) -> RolloutStore:
         return RolloutStore(seed)
@@ -168,3 +173,18 @@ class OnPolicy:
         return outcome._replace(
             metrics=lambda: outcome.metrics() | {k: hyper[k] for k in _LOGGED if k in hyper}
         )
+
+
+def assemble(
+    config: OnPolicyConfig,
+    observations: Layout,
+    actions: Layout,
+    *,
+    loss: Loss,
+    seed: int,
+    normalize: bool,
+    devices: Devices,
+    state: Layout | None = None,
+) -> OnPolicy:
+    policy = actor_critic(config, observations, actions, seed, normalize, state)
+    return OnPolicy(config, policy, loss, devices)

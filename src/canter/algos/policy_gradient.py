@@ -41,6 +41,7 @@ class Judgement(NamedTuple):
     log_prob: Array
     entropy: Array
     value: Array
+    penalty: Any = None  # where the network has one of its own
 
 
 Loss = Callable[[Judgement, Targets, Hyper], dict[str, Array]]
@@ -68,10 +69,16 @@ class _Descent(NamedTuple):
 
 class PolicyGradient:
     def __init__(
-        self, policy: ActorCriticPolicy, optimiser: Optimiser, loss: Loss, devices: Devices
+        self,
+        policy: ActorCriticPolicy,
+        optimiser: Optimiser,
+        loss: Loss,
+        devices: Devices,
+        trained: Any = None,
     ) -> None:
+        """`trained` has a flag for each weight, unless all are."""
         self._policy, self._optimiser, self._loss = policy, optimiser, loss
-        self._devices = devices
+        self._devices, self._trained = devices, trained
         self._whole = Bundled(self._update_whole)
         self._encode = jax.jit(policy.encode)
         self._parts = [jax.jit(part) for part in (self._prepare, self._step, self._finish)]
@@ -205,9 +212,13 @@ class PolicyGradient:
         gradient, terms = jax.grad(self.objective, has_aux=True)(
             weights, params, batch, indices.shape[1], hyper
         )
+        if self._trained is not None:
+            gradient *= self._trained
         if "max_grad_norm" in hyper:
             gradient = clip_by_norm(gradient, hyper["max_grad_norm"])
         weights, moments = self._optimiser.step(weights, moments, gradient, hyper["learning_rate"])
+        if self._trained is not None:  # weight decay needs no gradient
+            weights = jnp.where(self._trained, weights, descent.learner.weights[0])
         learner = LearnerState((weights,), moments)
         stopped = descent.stopped
         if "target_kl" in hyper:
@@ -236,7 +247,7 @@ class PolicyGradient:
 @functools.cache
 def _term_names(loss: Loss, hyper_names: tuple[str, ...]) -> list[str]:
     def terms(x: Array) -> dict[str, Array]:
-        return loss(Judgement(x, x, x), Targets(x, x, x, x), dict.fromkeys(hyper_names, 1.0))
+        return loss(Judgement(x, x, x, x), Targets(x, x, x, x), dict.fromkeys(hyper_names, 1.0))
 
     return sorted(jax.eval_shape(terms, np.zeros(1, np.float32)))
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from canter.algos import fields
+from canter.algos import fields, on_policy
 from canter.algos.bundle import Hyper
-from canter.algos.on_policy import OnPolicy, OnPolicyConfig
+from canter.algos.on_policy import OnPolicyConfig
 from canter.algos.policy_gradient import Judgement, Targets
 from canter.core.errors import SettingError
 from canter.core.records import Progress, Update
@@ -96,4 +96,4 @@ def loss(now: Judgement, then: Targets, hyper: Hyper) -> dict[str, Array]:
     }
 
 
-assemble = functools.partial(OnPolicy, loss=loss)
+assemble = functools.partial(on_policy.assemble, loss=loss)

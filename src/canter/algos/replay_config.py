@@ -156,6 +156,12 @@ class ReplayConfig(fields.Config):
         "The share of a minibatch that is replayed; the rest is the newest items.",
         fixed=True,
     )
+    replay_mode: str = setting(
+        "independent",
+        one_of("independent", "lockstep"),
+        "With several agents: each policy samples its own steps, or all the same time steps.",
+        fixed=True,
+    )
     replay_buffer_class: str | None = setting(
         None, _buffer_class, "`HerReplayBuffer` for hindsight goals.", fixed=True
     )
@@ -190,6 +196,8 @@ class ReplayConfig(fields.Config):
         if not hindsight:
             own = "n_sampled_goal", "goal_selection_strategy", "copy_info_dict"
             self.replay_buffer_kwargs.refuse(own, HINDSIGHT)
+        if self.replay_mode == "lockstep":
+            self.replay_buffer_kwargs.refuse(["handle_timeout_termination"], "independent replay")
         if self.prefill is not None and not self.learning_starts:
             raise SettingError("prefill acts for the first learning_starts steps, and that is 0.")
         chosen = {
@@ -278,12 +286,14 @@ class ReplayConfig(fields.Config):
         strategy = her.goal_selection_strategy
         return Hindsight(shape.observations, strategy, her.n_sampled_goal, her.copy_info_dict)
 
-    def replay(self, seed: int, shape: Shape) -> Replay:
-        return self._recipe(shape, self.buffer_size).make(seed)
+    def replay(self, seed: int, shape: Shape, view: Steps | None = None) -> Replay:
+        recipe = self._recipe(shape, self.buffer_size)
+        return recipe._replace(view=view or recipe.view).make(seed)
 
     def lanes(self, seed: int, shape: Shape, count: int) -> Callable[[int], Replay]:
         """Makes each of `count` replays that together hold `buffer_size` steps."""
-        return functools.partial(self._recipe(shape, self.buffer_size // count).lane, seed)
+        recipe = self._recipe(shape, self.buffer_size // count)
+        return functools.partial(recipe._replace(mix_in=None).lane, seed)
 
     def _recipe(self, shape: Shape, capacity: int) -> ReplayRecipe:
         priorities = (self.priority_alpha, self.priority_eps) if self.prioritized else None

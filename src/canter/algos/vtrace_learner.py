@@ -10,7 +10,7 @@ from jax import Array
 
 from canter.algos.bundle import Bundled, Hyper
 from canter.algos.descent import Descent
-from canter.algos.on_policy import actor_critic, plan
+from canter.algos.on_policy import actor_critic, optimiser_for, plan
 from canter.algos.policy_gradient import first_fault
 from canter.core.protocols import LearnerState, Outcome
 from canter.core.records import CLIP, Arrays, Chunk, Params, Progress, Unrolls
@@ -56,16 +56,17 @@ class VTrace:
         seed: int,
         normalize: bool,
         devices: Devices,
+        state: Layout | None = None,
         with_target: bool = False,
     ) -> None:
         self.config, self._loss, self._with_target = config, loss, with_target
-        self.policy, optimiser = actor_critic(config, observations, actions, seed, normalize)
+        self.policy = actor_critic(config, observations, actions, seed, normalize, state)
         self.behaviour, self._devices = WithLogProb(self.policy), devices
         self.packings: list[tuple[str, Packing]] = [("", self.policy.packing)]
         if with_target:
             penalty = Packing({"coef": np.array([config.kl_coef], np.float32)})
             self.packings += [("target.", self.policy.packing), ("kl.", penalty)]
-        self._optimisers = {"net": optimiser}
+        self._optimisers = {"net": optimiser_for(config, self.policy)}
         self._run = Bundled(self._minibatches, self.policy.heavy)
         self._terms: list[str] = []  # their names, known once the loss has been traced
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from canter.algos import a2c, apex, appo, dqn, impala, ppo, sac, td3
+from canter.algos import a2c, apex, appo, dqn, impala, partner_ppo, ppo, sac, td3
 from canter.api.arguments import Arguments
 from canter.api.families import OffPolicyModel, OnPolicyModel, StochasticModel, VTraceModel
 from canter.api.model import ALGORITHMS, Model
+from canter.api.partner_model import PartnerModel
 from canter.api.saving import SavedModel
 
 _SB3_HEAD = (
@@ -142,6 +143,15 @@ class R2D2(OffPolicyModel):
 
     _arguments = Arguments("R2D2", apex.R2D2Config, "")
     _assemble = staticmethod(dqn.assemble)
+
+
+@_public
+class PartnerPPO(PartnerModel):
+    """PPO with a task module that all partners share, and a small module for each."""
+
+    _arguments = Arguments("PartnerPPO", partner_ppo.PartnerPPOConfig, "")
+    _assemble = staticmethod(partner_ppo.assemble)
+    _log_interval = 1
 
 
 def load(path: Any, env: Any = None, **overrides: Any) -> Model:

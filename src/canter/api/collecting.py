@@ -85,6 +85,11 @@ class Collector:
         self._source = env = _own_env(policy) if env is None else env
         envs = _open(policy, env, run)
         with closed_on_failure(envs):
+            if envs.traits.roster or getattr(policy, "_joint", False) is True:
+                raise SettingError(
+                    "A trajectory is one agent's, with no partner. Score several agents or "
+                    "partners with evaluate_policy."
+                )
             self._playing = Playing(envs)
             if workers:  # now, since a later `publish` may find them busy
                 self._playing.example  # noqa: B018
@@ -134,8 +139,8 @@ class Collector:
         """
         if self.busy:
             raise UsageError("The collector is still busy. Call wait() first.")
+        self._take(0)  # which settles the numbers that have been used
         orders = self._orders(episodes, steps, deterministic, epsilon)
-        self._left = self._take(0)
         self._in_steps, self._job = steps is not None, Background(self._playing, orders)
 
     def _orders(

@@ -1,12 +1,12 @@
 """Playing whole episodes with a model."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from canter.api.step_locals import StepLocals
+from canter.api.step_locals import step_locals
 from canter.api.stored_settings import absent
 from canter.core import errors, seeds
 from canter.core.errors import SettingError, UsageError
@@ -40,7 +40,7 @@ class Play(NamedTuple):
 def _recipe(model: "Model", env: Any) -> Recipe:
     if env is None:
         raise SettingError("Evaluation needs an environment: an id, a function or an instance.")
-    recipe = model._run.recipe()
+    recipe = model._run.recipe(model._algorithm.config)
     kwargs = kept_kwargs(recipe.env_kwargs, model._env_id, env)
     if not is_instance(env) or env is model._source:
         for lacking in absent([recipe.wrappers, kwargs]):
@@ -52,14 +52,30 @@ def players_for(model: "Model", env: Any, workers: int, where: Where) -> Workers
     envs = Workers(env, _recipe(model, env), workers, where, Player)
     envs.use_masking = getattr(model, "use_masking", None)
     with closed_on_failure(envs):
+        model._check_agents(envs)
         envs.check_spaces(model._observations, model._actions, exactly=False)
     return envs
 
 
-def open_for(model: "Model", env: Any, *, beside_training: bool = False) -> Envs:
+def open_for(
+    model: "Model",
+    env: Any,
+    *,
+    beside_training: bool = False,
+    opponents: Any = None,
+    partner: Any = None,
+) -> Envs:
     spaces, recipe = (model._observations, model._actions), _recipe(model, env)
+    if opponents:
+        if not (model._lineup and isinstance(opponents, Mapping)):
+            raise SettingError("opponents is a dict by agent, and needs a model of several agents.")
+        recipe = dataclasses.replace(recipe, casting=recipe.casting._replace(opponents=opponents))
+    if partner is not None:
+        model._seat(None, partner)  # which checks it
+        recipe = dataclasses.replace(recipe, partners=(model.partners, [partner]))
     if is_instance(env) and env is not model._source:
-        as_given = Recipe(atari_preprocessing=recipe.atari_preprocessing and not recipe.wrappers)
+        raw = recipe.atari_preprocessing and not recipe.wrappers
+        as_given = Recipe(None, {}, (), None, raw, recipe.casting, recipe.partners)
         envs = make_envs(env, as_given)
         if recipe.frame_stack and not model._observations.matches(envs.observations, exactly=False):
             envs = make_envs(env, dataclasses.replace(as_given, frame_stack=recipe.frame_stack))
@@ -70,6 +86,7 @@ def open_for(model: "Model", env: Any, *, beside_training: bool = False) -> Envs
             )
     else:
         envs = make_envs(env, recipe)
+    model._check_agents(envs)
     envs.check_spaces(*spaces, exactly=False)
     _protect_training(model, envs, beside_training)
     envs.use_masking = getattr(model, "use_masking", None)
@@ -124,7 +141,9 @@ def _round(
     model: Any, envs: Envs, how: Play, given: Any, cap: int, owed: Any, played: list[Episode]
 ) -> int:
     """Play until each slot has paid what it owes or reached the cap. Returns the latter's count."""
-    chunk, step = envs.start(given), StepLocals(envs)
+    joint = getattr(model, "_joint", False) is True
+    predict = model._predict_joint if joint else model.predict
+    chunk, step = envs.start(given), step_locals(model if joint else None, envs)
     envs.finished.clear()
     step.step, step.finished = (chunk, 0), envs.finished
     (leaves, mask), state, cut = chunk.observation, None, 0
@@ -133,7 +152,7 @@ def _round(
     while playing:
         observations = envs.observations.join([leaf[0].copy() for leaf in leaves])
         masks = {} if mask is None else {"action_masks": mask[0].copy()}
-        actions, state = model.predict(
+        actions, state = predict(
             observations,
             state=state,
             episode_start=chunk.first[0].copy(),
@@ -148,7 +167,8 @@ def _round(
         ended = {episode.slot: episode for episode in envs.finished}
         for i in sorted(slot for slot in playing if chunk.valid[0, slot]):
             if how.callback:
-                batch = {"model": model, "observations": observations, **step, "actions": actions}
+                batch = {"model": model, "observations": observations, **step}
+                batch |= {} if joint else {"actions": actions}
                 own = {name: batch[f"{name}s"][i] for name in ("reward", "done", "info")}
                 how.callback({**batch, **own, "i": i}, {})
             returns[i] += chunk.reward.item(0, i)

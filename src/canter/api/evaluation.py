@@ -7,9 +7,10 @@ import numpy as np
 
 from canter.api.episodes import Play, check_rewards, open_for, play
 from canter.api.model import Model
-from canter.core.errors import SettingTypeError, ThresholdError, brief
+from canter.core.errors import SettingError, SettingTypeError, ThresholdError, brief
 from canter.core.settings import flag, optional, real, whole
 from canter.envs.make import Recipe, make_envs
+from canter.report.episodes import returns_by_name
 
 
 def evaluate_policy(
@@ -26,6 +27,9 @@ def evaluate_policy(
     use_masking: bool | None = None,
     seed: int | None = None,
     max_episode_steps: int | None = None,
+    by_agent: bool = False,
+    opponents: Any = None,
+    partner: Any = None,
 ) -> Any:
     """The mean and standard deviation of the return over `n_eval_episodes` episodes.
 
@@ -43,6 +47,11 @@ def evaluate_policy(
         seed: makes the episodes repeatable. By default the environment goes on as it is.
         max_episode_steps: an episode is cut here, with a warning. By default 30,000, or the
             environment's own time limit if that is longer.
+        by_agent: with several agents, each result is a dict by agent. Otherwise an episode's
+            return is the mean of theirs.
+        opponents: agents that the model does not play here: a dict from each to "random", or to a
+            function of its observation.
+        partner: for `PartnerPPO`. By default the partners take turns.
     """
     episodes = whole(1)("n_eval_episodes", n_eval_episodes)
     threshold = optional(real())("reward_threshold", reward_threshold)
@@ -54,12 +63,18 @@ def evaluate_policy(
         raise SettingTypeError("callback must be a function of (locals, globals).")
     cap = optional(whole(1))("max_episode_steps", max_episode_steps)
     if isinstance(model, Model):
-        envs = open_for(model, env)
+        envs = open_for(model, env, opponents=opponents, partner=partner)
         envs.use_masking = envs.use_masking if use_masking is None else use_masking
+    elif opponents or partner is not None:
+        raise SettingError("opponents and partner need a Canter model.")
     else:
         envs = make_envs(env, Recipe(atari_preprocessing=False))
         envs.use_masking = bool(use_masking)
     try:
+        if flag("by_agent", by_agent) and not envs.traits.roster:
+            raise SettingError("by_agent needs an environment with several agents.")
+        if envs.traits.roster and not isinstance(model, Model):
+            raise SettingError(f"{envs.name} has several agents, and needs a Canter model.")
         if warn:
             check_rewards(envs)
         played = play(model, envs, Play(episodes, deterministic, render, warn, cap, callback, seed))
@@ -69,6 +84,9 @@ def evaluate_policy(
     mean = float(np.mean(returns))
     if threshold is not None and not mean > threshold:
         raise ThresholdError(f"Mean reward below threshold: {mean:.2f} < {threshold:.2f}")
+    lengths, own = [episode.length for episode in played], returns_by_name(played)
     if return_episode_rewards:
-        return returns, [episode.length for episode in played]
+        return own if by_agent else returns, lengths
+    if by_agent:
+        return tuple({k: float(f(x)) for k, x in own.items()} for f in (np.mean, np.std))
     return mean, float(np.std(returns))

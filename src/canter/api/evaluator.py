@@ -18,6 +18,7 @@ from canter.core.files import replacing
 from canter.core.records import Episode, State
 from canter.envs.make import is_instance
 from canter.envs.statistics import frozen_at
+from canter.report.episodes import returns_by_name
 from canter.run import archive
 
 if TYPE_CHECKING:
@@ -65,7 +66,8 @@ class Evaluator:
         )
         earlier, model._evaluator = model._evaluator, evaluator
         if earlier and earlier._log == evaluator._log:  # a later `learn` adds to the same record
-            evaluator.set_state(earlier.get_state())
+            waiting: State = {"waiting": []} if options.reset_num_timesteps else {}
+            evaluator.set_state(earlier.get_state() | waiting)
         elif folder and evaluator._log and folder.path in evaluator._log.parents:
             evaluator._read_log()  # the run has been resumed since
         return evaluator
@@ -101,6 +103,8 @@ class Evaluator:
             "eval/std_reward": float(np.std(returns)),
             "eval/mean_ep_length": float(np.mean(lengths)),
         }
+        for name, own in returns_by_name(played).items():
+            row[f"eval/{name}/mean_reward"] = float(np.mean(own))
         if successes := [x.success for x in played if x.success is not None]:
             row["eval/success_rate"] = float(np.mean(successes))
             self.history["successes"].append(successes)

@@ -19,13 +19,13 @@ def onnx_path(path: Any) -> Path:
     return Path(text if text.lower().endswith(".onnx") else f"{text}.onnx")
 
 
-def export_onnx(model: "Model", path: Any) -> None:
+def export_onnx(model: "Model", path: Any, agent: Any = None, partner: Any = None) -> None:
     """Write `path`.onnx, which gives what `predict(deterministic=True)` does for any batch."""
-    file_path = onnx_path(path)
+    file_path, seat = onnx_path(path), model._seat(agent, partner)
     if importlib.util.find_spec("onnx") is None:
         raise MissingPackageError('Exporting needs the onnx package: pip install "canter[onnx]"')
     from canter.api.onnx_policy import to_onnx
 
-    contents = to_onnx(model).SerializeToString()
+    contents = to_onnx(model, seat).SerializeToString()
     with replacing(file_path) as file:
         file.write(contents)

@@ -41,16 +41,29 @@ class StochasticModel(Model):
         episode_start: Any = None,
         *,
         action_masks: Any = None,
+        agent: Any = None,
+        partner: Any = None,
     ) -> Any:
         """The probability of each discrete choice, laid out as a flat action mask is."""
-        query = self._query(observation, state, episode_start, action_masks)
-        return self._predictor.probabilities(query)
+        seat = self._seat(agent, partner)
+        return seat.probabilities(
+            self._query(seat, observation, state, episode_start, action_masks)
+        )
 
 
 class OnPolicyModel(StochasticModel):
-    def predict_values(self, observation: Any, state: Any = None, episode_start: Any = None) -> Any:
+    def predict_values(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        *,
+        agent: Any = None,
+        partner: Any = None,
+    ) -> Any:
         """The critic's value of each observation; with `normalize=True`, in scaled rewards."""
-        return self._predictor.values(self._predictor.read(observation, state, episode_start, None))
+        seat = self._seat(agent, partner)
+        return seat.values(seat.read(observation, state, episode_start, None))
 
 
 class VTraceModel(OnPolicyModel):
@@ -84,7 +97,7 @@ class OffPolicyModel(Model):
             self._held.callback(shards.close)
         else:
             (shards := LocalShard()).open(make, range(len(shares)), size)
-        return SplitReplay(shards, shares, seed)
+        return SplitReplay(shards, len(shares), len(shares[0]), seed)
 
     def _use(self, source: Any, envs: Slots) -> None:
         super()._use(source, envs)
@@ -107,14 +120,20 @@ class OffPolicyModel(Model):
                 envs.make_script = functools.partial(prefill_script, prefill)
 
     def predict_q_values(
-        self, observation: Any, actions: Any = None, state: Any = None, episode_start: Any = None
+        self,
+        observation: Any,
+        actions: Any = None,
+        state: Any = None,
+        episode_start: Any = None,
+        *,
+        agent: Any = None,
     ) -> Any:
         """The value of each Discrete action, or of the given Box actions, by the lowest critic.
 
         With `normalize=True` it is in scaled rewards.
         """
-        query = self._predictor.read(observation, state, episode_start, None)
-        return self._predictor.q_values(query, actions)
+        seat = self._seat(agent, None)
+        return seat.q_values(seat.read(observation, state, episode_start, None), actions)
 
     def save_replay_buffer(self, path: Any) -> None:
         """Write the replay to `path`.pkl. That is SB3's name; the file holds no pickle."""

@@ -12,15 +12,18 @@ from canter.api import parameters, stored_settings
 from canter.api.arguments import Arguments
 from canter.api.evaluator import Evaluator
 from canter.api.learn_options import LearnOptions
+from canter.api.lineup import Lineup, predict_each, refuse_team_settings, renamed
 from canter.api.prediction import Predictor, Query
 from canter.api.saving import Parked, SavedModel, save_model
 from canter.api.session import Session
 from canter.api.settings import RunSettings
+from canter.api.step_locals import StepLocals
 from canter.core import seeds
 from canter.core.errors import (
     FormatError,
     SettingError,
     SettingTypeError,
+    SpaceError,
     UsageError,
     warn,
 )
@@ -51,15 +54,24 @@ class Model:
     _arguments: ClassVar[Arguments]
     _assemble: ClassVar[Callable[..., Any]]
     _log_interval: ClassVar[int]
+    _step_locals: ClassVar[type[StepLocals]] = StepLocals
+    _lineup: Lineup | None
     _logs_by_episodes: ClassVar[bool] = False  # as SB3's off-policy algorithms do
 
     def __init__(self, policy: str, env: Any, *args: Any, **settings: Any) -> None:
-        config, run = self._arguments.parse(policy, env, args, settings)
+        self._start(*self._arguments.parse(policy, env, args, settings), env)
+
+    def _start(
+        self, config: Any, run: RunSettings, env: Any, network_seed: int | None = None
+    ) -> None:
         envs = _open(env, config, run)
         self._held = contextlib.ExitStack()  # further workers, which end with the environments'
         with closed_on_failure(envs), closed_on_failure(self._held):
-            self._build(config, run, envs.observations, envs.actions, envs)
+            self._lineup = lineup = Lineup(envs.traits.roster, run) if envs.traits.roster else None
+            self._build(config, run, envs.observations, envs.actions, envs, network_seed)
             self._use(env, envs)
+            for name, source in lineup.sources.items() if lineup else ():
+                self.set_parameters(renamed(source, name), exact_match=False)
 
     def _build(
         self,
@@ -81,22 +93,23 @@ class Model:
         if self._folder and not folder:
             self._folder.check_free()
         self._observations, self._actions = observations, actions
-        self._algorithm = algorithm = type(self)._assemble(
-            config,
-            observations,
-            actions,
-            seed=self._network_seed,
-            normalize=run.normalize,
-            devices=devices,
-        )
+        algorithm: Any
+        if lineup := self._lineup:
+            self._run = dataclasses.replace(self._run, **lineup.settings())
+            algorithm = lineup.assemble(type(self), config, self._network_seed, devices)
+            normaliser = algorithm.normaliser
+        else:
+            refuse_team_settings(config, run)
+            how = {"seed": self._network_seed, "normalize": run.normalize, "devices": devices}
+            algorithm = type(self)._assemble(config, observations, actions, **how)
+            normaliser = Normaliser(algorithm.policy.inputs.shapes) if run.normalize else None
+        self._algorithm, script = algorithm, at_random(actions, lineup.roster if lineup else None)
         store: Any = Parked()
         if envs:
             shape = Shape(observations, actions, envs.count, envs.traits.stacking)
             store = self._make_store(shape, envs)
-        shapes = {i: observations.leaves[i].shape for i in algorithm.policy.inputs.normalised}
-        normaliser = Normaliser(shapes) if run.normalize else None
         loop = AsynchronousTrainer if config.asynchronous else Trainer
-        self._trainer = loop(algorithm, store, normaliser, at_random(actions), seed, devices)
+        self._trainer = loop(algorithm, store, normaliser, script, seed, devices)
         self._predictor = Predictor(self._trainer, observations, actions)
         self._episodes = RecentEpisodes(run.stats_window_size, run.info_keys)
         self._logger = Logger()
@@ -117,6 +130,17 @@ class Model:
     @property
     def _has_replay(self) -> bool:
         return False
+
+    @property
+    def _joint(self) -> bool:
+        """Whether its environments' observations are more than what `predict` takes."""
+        return self._lineup is not None
+
+    def _check_agents(self, envs: Slots) -> None:
+        if self._lineup:
+            self._lineup.roster.check_same(envs.traits.roster, envs.name)
+        elif envs.traits.roster:
+            raise SpaceError(f"{envs.name} has several agents, and the model was made for one.")
 
     def _use(self, source: Any, envs: Slots) -> None:
         self._source, self._envs = source, envs
@@ -162,7 +186,9 @@ class Model:
         model._held = contextlib.ExitStack()
         envs = None if env is None else _open(env, config, run)
         with closed_on_failure(envs), closed_on_failure(model._held):
+            model._lineup = saved.lineup(run)
             if envs:
+                model._check_agents(envs)
                 envs.check_spaces(saved.observations, saved.actions, exactly=True)
             with saved.bounding_networks():
                 spaces = saved.observations, saved.actions
@@ -296,22 +322,59 @@ class Model:
         deterministic: bool = False,
         *,
         action_masks: Any = None,
+        agent: Any = None,
+        partner: Any = None,
     ) -> tuple[Any, Any]:
         """An action for one raw observation, or a batch for a batch, and the policy's next state.
 
         A recurrent policy takes the state that it last returned, and `episode_start` to forget
         it. For any other the state is None.
-        """
-        query = self._query(observation, state, episode_start, action_masks)
-        return self._predictor.act(query, flag("deterministic", deterministic))
 
-    def _query(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> Query:
+        With several agents, `agent` says whose observation it is. Without that, a dict of
+        observations by agent gives dicts of actions and states. `partner` is for `PartnerPPO`.
+        """
+        if self._lineup and agent is None and self._lineup.is_by_agent(observation):
+            given = state, episode_start, action_masks
+            return predict_each(self, observation, given, deterministic, partner)
+        seat = self._seat(agent, partner)
+        query = self._query(seat, observation, state, episode_start, action_masks)
+        return seat.act(query, flag("deterministic", deterministic))
+
+    def _predict_joint(
+        self,
+        observation: Any,
+        state: Any,
+        episode_start: Any,
+        deterministic: bool,
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        query = self._predictor.read(observation, state, episode_start, action_masks)
+        return self._predictor.act(query, deterministic)
+
+    def _seat(self, agent: Any, partner: Any) -> Predictor:
+        if partner is not None or (agent is not None and not self._lineup):
+            raise SettingError("agent needs a model of several agents, and partner a PartnerPPO.")
+        return self._lineup.seat(agent, self._predictor) if self._lineup else self._predictor
+
+    def set_policy(self, name: str, source: Any) -> None:
+        """Copy weights and statistics into one of a multi-agent model's policies.
+
+        `source` is another of its policies' names, a model, a saved model's path, or a pair of
+        either of those and a policy's name. It must have the same networks.
+        """
+        if self._lineup is None:
+            raise SettingError("set_policy needs a model of several agents. Use set_parameters.")
+        self.set_parameters(self._lineup.copied(self, name, source), exact_match=False)
+
+    def _query(
+        self, seat: Predictor, observation: Any, state: Any, episode_start: Any, masks: Any
+    ) -> Query:
         if self._masked and masks is None:
             warn(
                 "This model learnt with action masks, and without them may pick an illegal "
                 "action. Pass action_masks=..."
             )
-        return self._predictor.read(observation, state, episode_start, masks)
+        return seat.read(observation, state, episode_start, masks)
 
     def get_parameters(self) -> parameters.Parameters:
         """A copy of the weights ("policy"), the optimiser's state, and any running statistics."""
@@ -324,11 +387,11 @@ class Model:
             given = SavedModel.read(given).parameters
         parameters.set_parameters(self._trainer, self._algorithm.packings, given, exact_match)
 
-    def export_onnx(self, path: Any) -> None:
+    def export_onnx(self, path: Any, *, agent: Any = None, partner: Any = None) -> None:
         """Write the deterministic policy, from raw observations to actions, as an ONNX file."""
         from canter.api.export import export_onnx
 
-        export_onnx(self, path)
+        export_onnx(self, path, agent, partner)
 
     def close(self) -> None:
         """End the workers, and close the environments that the model made.
@@ -355,11 +418,14 @@ class Model:
 
     @property
     def observation_space(self) -> Any:
-        return self._observations.space
+        """With several agents, a dict by agent."""
+        roster = self._lineup and self._lineup.roster
+        return {k: x[0] for k, x in roster.spaces.items()} if roster else self._observations.space
 
     @property
     def action_space(self) -> Any:
-        return self._actions.space
+        roster = self._lineup and self._lineup.roster
+        return {k: x[1] for k, x in roster.spaces.items()} if roster else self._actions.space
 
     @property
     def logger(self) -> Logger:
@@ -423,9 +489,9 @@ def _open(env: Any, config: Any, run: RunSettings) -> Slots:
             "worker's steps stay in one shard."
         )
     if run.workers:
-        envs = Workers(env, run.recipe(), run.workers, run.where())
+        envs = Workers(env, run.recipe(config), run.workers, run.where())
     else:
-        envs = make_envs(env, run.recipe())
+        envs = make_envs(env, run.recipe(config))
     envs.use_masking, envs.info_keys = getattr(config, "use_masking", None), run.info_keys
     with closed_on_failure(envs):
         if run.normalize and "VecNormalize" in envs.traits.classes:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 import canter
+from canter.api.prediction import Predictor
 from canter.core.records import Arrays, Observation, Params
 from canter.core.spaces import Layout, Leaf
 from canter.envs.masks import MaskReader
@@ -20,11 +21,11 @@ _STATE = ("hidden", "cell")
 _SWAP = (1, 0, 2)  # users hold the state as [layers, batch, width], and policies batch first
 
 
-def to_onnx(model: "Model") -> onnx.ModelProto:
-    graph, policy, actions = Graph(), model._algorithm.policy, model._actions
+def to_onnx(model: "Model", seat: Predictor) -> onnx.ModelProto:
+    graph, policy, actions = Graph(), seat.policy, seat.actions
     leaves = tuple(
         graph.cast(graph.input(name, (BATCH, *leaf.shape), leaf.dtype), dtype)
-        for (name, leaf), dtype in zip(_named(model._observations).items(), policy.input_dtypes)
+        for (name, leaf), dtype in zip(_named(seat.observations).items(), policy.input_dtypes)
     )
     state = tuple(
         graph.transpose(graph.input(f"state.{name}", (len(x), BATCH, x.shape[1]), x.dtype), _SWAP)
@@ -32,10 +33,10 @@ def to_onnx(model: "Model") -> onnx.ModelProto:
     )
     first = graph.input("episode_start", (BATCH,), bool) if state else None
     mask = None
-    if model._masked:
+    if model._masked or (seat.finds_masks and MaskReader(actions).size):
         mask = graph.input("action_masks", (BATCH, MaskReader(actions).size), bool)
 
-    params = jax.tree.map(np.asarray, model._trainer.params)
+    params = jax.tree.map(np.asarray, seat.params)
     results = _act(graph, policy, params, (state, Observation(leaves, mask), first))
     outputs = {
         name: _decode(graph, leaf, x) for (name, leaf), x in zip(_named(actions).items(), results)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from canter.core import seeds
@@ -11,6 +12,7 @@ from canter.core.errors import NonFiniteError, SpaceError, UsageError, brief
 from canter.core.records import Arrays, Observation, Params, State
 from canter.core.spaces import Layout
 from canter.envs.actions import action_decoder
+from canter.envs.joint import offered_mask
 from canter.envs.masks import MaskReader
 from canter.envs.values import numeric, read, read_flags
 from canter.run.forward import Forward
@@ -28,16 +30,43 @@ class Query(NamedTuple):
 
 class Predictor:
     def __init__(self, trainer: Trainer, observations: Layout, actions: Layout) -> None:
-        self._trainer, self._observations, self._actions = trainer, observations, actions
+        self._trainer, self.observations, self.actions = trainer, observations, actions
         algorithm: Any = trainer.algorithm
-        self._algorithm, self._policy = algorithm, algorithm.policy
+        self._algorithm, self.policy = algorithm, algorithm.policy
+        self.finds_masks = False  # in the observation, where PettingZoo has them
+        self.sees_state, self._explores = False, True
+        self._share: Callable[[Params], Params] | None = None
+        self._shared: tuple[Params, Params] | None = None  # the trainer's, and its own of those
         self._decode, self._masks = action_decoder(actions), MaskReader(actions)
         # A stream of its own, so that predicting never changes what is learnt.
         self._generator = seeds.generator(trainer.seed, seeds.Stream.PREDICTION)
         self._forwards: dict[tuple, Forward] = {}
         self._last: tuple[tuple, Params, Callable[..., Arrays]] | None = None
 
+    def for_part(
+        self,
+        policy: Any,
+        observations: Layout,
+        actions: Layout,
+        share: Any = None,
+        explores: bool = True,
+    ) -> "Predictor":
+        """For one agent or partner. It draws from the same generator."""
+        part = Predictor(self._trainer, observations, actions)
+        part.policy, part._generator = policy, self._generator
+        part._share, part._explores = share, explores
+        return part
+
+    @property
+    def params(self) -> Params:
+        whole = self._trainer.params
+        if self._share and (self._shared is None or self._shared[0] is not whole):
+            self._shared = whole, jax.tree.map(np.asarray, self._share(whole))
+        return self._shared[1] if self._shared else whole
+
     def read(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> Query:
+        if masks is None and self.finds_masks:
+            masks = offered_mask(observation, {})
         try:
             return self._read(observation, state, episode_start, masks)
         except (SpaceError, NonFiniteError) as error:
@@ -48,14 +77,14 @@ class Predictor:
             raise type(error)(message) from None
 
     def _read(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> Query:
-        lead = self._observations.leaves[0]
-        shape = numeric(self._observations.split(observation)[0], lead.name).shape
+        lead = self.observations.leaves[0]
+        shape = numeric(self.observations.split(observation)[0], lead.name).shape
         single = len(shape) != len(lead.shape) + 1
-        leaves = read(self._observations, observation, () if single else shape[:1])
+        leaves = read(self.observations, observation, () if single else shape[:1])
         count = 1 if single else shape[0]
         if count == 0:
             raise SpaceError("an empty batch of observations")
-        dtypes = self._policy.input_dtypes
+        dtypes = self.policy.input_dtypes
         leaves = tuple(np.asarray(x[None] if single else x, d) for x, d in zip(leaves, dtypes))
         first = np.zeros(count, bool)
         if episode_start is not None:
@@ -74,7 +103,7 @@ class Predictor:
 
     def _read_state(self, state: Any, count: int) -> Arrays:
         """Users hold the state as SB3 gives it: [layers, batch, width]."""
-        blank = self._policy.initial_state(count)
+        blank = self.policy.initial_state(count)
         if state is None:
             return blank
         if not blank:
@@ -88,13 +117,13 @@ class Predictor:
         return tuple(np.asarray(part, np.float32).swapaxes(0, 1) for part in state)
 
     def _call(self, function: str, query: Query, *more: Arrays) -> Arrays:
-        params, (leaves, mask) = self._trainer.params, query.observation
+        params, (leaves, mask) = self.params, query.observation
         key = (function, len(query.first), mask is None)
         if self._last is None or self._last[0] != key or self._last[1] is not params:
             if key not in self._forwards:
                 if len(self._forwards) >= 32:
                     del self._forwards[next(iter(self._forwards))]
-                make = functools.partial(Forward, getattr(self._policy, function), params)
+                make = functools.partial(Forward, getattr(self.policy, function), params)
                 self._forwards[key] = make((*query[:3], *more), self._trainer.device)
             self._last = key, params, self._forwards[key].bind(params)
         masks = () if mask is None else (mask,)
@@ -103,12 +132,16 @@ class Predictor:
 
     def act(self, query: Query, deterministic: bool) -> tuple[Any, Arrays | None]:
         count = len(query.first)
-        epsilon = 0 if deterministic else self._algorithm.epsilon(self._trainer.progress)
+        epsilon = (
+            0
+            if deterministic or not self._explores
+            else self._algorithm.epsilon(self._trainer.progress)
+        )
         noise = tuple(
             np.zeros((count, *noise.shape), np.float32)
             if deterministic
             else noise.draw([self._generator], count, epsilon)[:, 0]
-            for noise in self._policy.noise
+            for noise in self.policy.noise
         )
         results = self._call("act", query, noise)
         try:
@@ -116,22 +149,24 @@ class Predictor:
         except NonFiniteError as error:
             raise NonFiniteError(f"The policy gave {error}: its network overflowed.") from None
         state = tuple(x.swapaxes(0, 1) for x in results[len(action) :][: len(query.state)])
-        actions = self._actions
+        actions = self.actions
         return actions.member(action, 0) if query.single else actions.join(action), state or None
 
     def values(self, query: Query) -> Any:
+        if self.sees_state:
+            raise UsageError("A central critic's values need the state, and not an observation.")
         return self._unbatch(query, self._call("values", query)[0])
 
     def q_values(self, query: Query, actions: Any) -> Any:
-        if (actions is None) == self._policy.continuous:
+        if (actions is None) == self.policy.continuous:
             need = (
                 "need the actions to judge" if actions is None else "give a value for every action"
             )
-            raise UsageError(f"Q-values for {brief(self._actions.space)} {need}.")
+            raise UsageError(f"Q-values for {brief(self.actions.space)} {need}.")
         if actions is None:
             return self._unbatch(query, self._call("q_values", query)[0])
         try:
-            leaves = read(self._actions, actions, () if query.single else query.first.shape)
+            leaves = read(self.actions, actions, () if query.single else query.first.shape)
         except (SpaceError, NonFiniteError) as error:
             raise type(error)(f"The model was given {error}.") from None
         given = tuple(np.asarray(x[None] if query.single else x, np.float32) for x in leaves)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from canter.core.errors import SettingError, suggestion
 
-NESTED = ("policy_kwargs", "env_kwargs", "replay_buffer_kwargs")
+NESTED = ("policy_kwargs", "env_kwargs", "replay_buffer_kwargs", "policies")
 
 
 class Preset(NamedTuple):

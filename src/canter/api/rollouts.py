@@ -1,6 +1,7 @@
 """Recording exactly N episodes into a folder."""
 
 import contextlib
+import inspect
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from canter.api.collecting import Collector, Trajectory
 from canter.core.errors import FolderTakenError
 from canter.core.records import Progress
-from canter.core.settings import flag
+from canter.core.settings import flag, refuse_unknown
 from canter.envs.make import describing_id
 from canter.report.episodes import RecentEpisodes
 from canter.report.recording import Recording, check_minari
@@ -36,6 +37,8 @@ def rollout(
     folder, show = Path(check_path("out", out)).absolute(), flag("progress_bar", progress_bar)
     if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
         raise FolderTakenError(f"{folder} is not an empty folder. Choose another for the episodes.")
+    known = (*inspect.signature(rollout).parameters, *inspect.signature(Collector).parameters)
+    refuse_unknown(settings, (name for name in known if name != "settings"), "rollout")
     check_minari()
     with Collector(policy, env, seed=seed, **settings) as collector:
         orders = collector._orders(episodes, None, deterministic, epsilon)

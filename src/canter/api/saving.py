@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import canter
 from canter.api import stored_settings
 from canter.api.arguments import Arguments
+from canter.api.lineup import Lineup
 from canter.api.settings import RunSettings
 from canter.core.errors import (
     FormatError,
@@ -20,6 +21,7 @@ from canter.core.errors import (
     warn,
 )
 from canter.core.records import State
+from canter.core.roster import Roster
 from canter.core.spaces import Layout, space_from_state, space_to_state
 from canter.envs.make import describing_id, is_instance, kept_kwargs
 from canter.nets.layers import at_most
@@ -44,6 +46,7 @@ _STRUCTURAL = (
     "preset",
     "value_rescaling",
     "asynchronous",
+    "central_critic",
 )
 _OF_WORKERS = ("step_timeout", "max_restarts", "replay_shards")
 _FREE_OPTIONS = ("optimizer_kwargs", "features_extractor_kwargs")
@@ -55,10 +58,11 @@ def model_state(model: "Model") -> State:
         "canter": canter.__version__,
         "algorithm": model._arguments.algorithm,
         "env": model._env_id,
-        "observation_space": space_to_state(model.observation_space),
-        "action_space": space_to_state(model.action_space),
+        "observation_space": space_to_state(model._observations.space),
+        "action_space": space_to_state(model._actions.space),
         "settings": stored_settings.store(settings, tables=True),
         "network_seed": model._network_seed,
+        "team": model._lineup and model._lineup.get_state(),
         "masked": model._masked,
         "parameters": model.get_parameters(),
         "trainer": model._trainer.get_state(),
@@ -76,8 +80,8 @@ def save_model(model: "Model", path: Any, replay: bool) -> None:
 def replay_state(model: "Model") -> State:
     """What a replay's own file holds."""
     return {
-        "observation_space": space_to_state(model.observation_space),
-        "action_space": space_to_state(model.action_space),
+        "observation_space": space_to_state(model._observations.space),
+        "action_space": space_to_state(model._actions.space),
         "moment": model._trainer.moment,
         "gradient_steps": model._trainer.progress.gradient_steps,
         "replay": replay_contents(model),
@@ -189,6 +193,11 @@ class SavedModel:
                     f"{name} cannot change on load: the saved weights were learnt with {old!r}."
                 )
 
+    def lineup(self, run: RunSettings) -> Lineup | None:
+        with self.reading():
+            roster = (team := self.state.get("team")) and Roster.from_state(team["roster"])
+        return Lineup(roster, run, team) if roster else None
+
     def fill(self, model: "Model") -> None:
         """Give a model that was just built all that the saved one had learnt and counted."""
         state, trainer = self.state, model._trainer
@@ -211,6 +220,9 @@ class SavedModel:
             model._masked = bool(state["masked"])
             if "replay" in state:
                 trainer.store.set_contents(state["replay"])  # type: ignore[attr-defined]
+        recast = "frozen", "active_partners", "replay_mode"  # the running episodes are not theirs
+        if any(model._settings().get(x) != self.values[x] for x in recast if x in self.values):
+            trainer.leave_episodes()
         if reseeded:  # then every random number comes from the new seed
             trainer.leave_episodes()
             trainer.store.set_state(fresh or trainer.store.get_state())

@@ -12,7 +12,7 @@ from canter.api.checkpoints import Checkpoints
 from canter.api.evaluator import Evaluator
 from canter.api.learn_options import LearnOptions
 from canter.api.logs import Logs
-from canter.api.step_locals import StepLocals
+from canter.api.step_locals import step_locals
 from canter.core.errors import WorkerError, warn
 from canter.core.records import Episode, State
 from canter.envs.slots import Slots
@@ -51,7 +51,7 @@ class Session:
         )
         if self._evaluator and self._checkpoints:
             self._evaluator.on_score = self._checkpoints.offer_best
-        self._locals, self.cleanup = StepLocals(envs, self=model), contextlib.ExitStack()
+        self._locals, self.cleanup = step_locals(model, envs, self=model), contextlib.ExitStack()
 
     def run(self, config: dict[str, Any]) -> None:
         with self.cleanup as stack:

@@ -1,5 +1,7 @@
 """The settings that every algorithm has, whatever its learning rule."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,7 @@ from canter.core.settings import (
     text,
     whole,
 )
+from canter.envs.joint import Casting, is_script
 from canter.envs.make import Recipe
 from canter.envs.tally import check_info_keys
 from canter.report.trackers import check_loggers
@@ -31,6 +34,30 @@ def _wrappers(name: str, value: Any) -> list[Any]:
             f"one, not {brief(value)}."
         )
     return wrappers
+
+
+def _mapping(name: str, value: Any) -> Any:
+    if not (value is None or callable(value) or isinstance(value, Mapping)):
+        raise SettingTypeError(f"{name} must be a dict or a function, not {brief(value)}.")
+    return dict(value) if isinstance(value, Mapping) else value
+
+
+def _policies(name: str, value: Any) -> dict[str, Any]:
+    for key, given in (policies := keywords(name, value)).items():
+        source = given[0] if isinstance(given, list | tuple) and len(given) == 2 else given
+        if not (
+            isinstance(source, str | os.PathLike) or callable(given) or hasattr(source, "predict")
+        ):
+            raise SettingTypeError(
+                f"{name}[{key!r}] must be 'random', a function of the observation, a model, its "
+                f"path, or a pair of that and a policy's name, not {brief(given)}."
+            )
+    return policies
+
+
+def _frozen(name: str, value: Any) -> list[str]:
+    names = [] if value is None else value if isinstance(value, list | tuple | set) else [value]
+    return sorted(text(f"Each of {name}", each) for each in names)
 
 
 @dataclass(frozen=True)
@@ -106,6 +133,25 @@ class RunSettings(Settings):
     normalize: bool = setting(
         False, flag, "Normalise observations and rewards, inside the model.", fixed=True
     )
+    policy_mapping: Any = setting(
+        None,
+        _mapping,
+        "With several agents: a dict or a function from each to its policy's name. By default, "
+        "agents with equal spaces share one.",
+        fixed=True,
+    )
+    policies: dict[str, Any] = setting(
+        None,
+        _policies,
+        "Policies that do not learn, by name: 'random', a function, a model or its path.",
+        fixed=True,
+    )
+    frozen: list[str] = setting(
+        None,
+        _frozen,
+        "Further policies that do not learn, and have this model's networks.",
+        fixed=True,
+    )
     run_dir: str | None = setting(
         None, optional(check_path), "A folder for settings, logs and models.", fixed=True
     )
@@ -156,7 +202,11 @@ class RunSettings(Settings):
     def where(self) -> Where:
         return Where(self.backend, self.ray_address, self.step_timeout, self.max_restarts)
 
-    def recipe(self) -> Recipe:
-        return Recipe(
-            self.n_envs, self.env_kwargs, self.wrappers, self.frame_stack, self.atari_preprocessing
+    def recipe(self, config: Any) -> Recipe:
+        scripts = {name: each for name, each in self.policies.items() if is_script(each)}
+        casting = Casting(
+            self.policy_mapping, scripts, {}, getattr(config, "central_critic", False)
         )
+        partners = (config.partners, config.active) if hasattr(config, "partners") else None
+        making = self.n_envs, self.env_kwargs, self.wrappers, self.frame_stack
+        return Recipe(*making, self.atari_preprocessing, casting, partners)

@@ -5,11 +5,14 @@ import contextlib
 import json
 import sys
 
+import numpy as np
+
 from canter.api.algorithms import load
-from canter.api.evaluation import evaluate_policy
+from canter.api.episodes import Play, check_rewards, open_for, play
 from canter.cli.saved_env import saved_env
 from canter.cli.values import parse_value
 from canter.core.settings import whole
+from canter.report.episodes import returns_by_name
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -19,8 +22,16 @@ def run(arguments: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         model = load(arguments.model)
         env = arguments.env or saved_env(model._env_id, "eval", arguments.model, "--env")
-        mean, std = evaluate_policy(model, env, episodes, seed=seed)
+        with contextlib.closing(open_for(model, env)) as envs:
+            check_rewards(envs)
+            played = play(model, envs, Play(episodes, seed=seed))
+    returns, parts = [episode.reward for episode in played], returns_by_name(played)
+    mean, std = float(np.mean(returns)), float(np.std(returns))
+    means = {str(name): float(np.mean(own)) for name, own in parts.items()}
     if arguments.json:
-        print(json.dumps({"mean_return": mean, "std_return": std, "episodes": episodes}))
+        more = {"agents" if envs.traits.roster else "partners": means} if means else {}
+        print(json.dumps({"mean_return": mean, "std_return": std, "episodes": episodes, **more}))
     else:
         print(f"Mean return {mean:,.2f} +/- {std:,.2f} over {episodes} episodes.")
+        for name, own in means.items():
+            print(f"  {name}: {own:,.2f}")

@@ -24,7 +24,9 @@ _COMMANDS = {
 }
 _MODEL_HELP = "a saved model or a run folder"
 _BACKEND_HELP = "process (the default), or ray: the cluster in RAY_ADDRESS, or a local one"
-_ENV_HELP = "a Gymnasium id, or module:Id to import the module that registers it"
+_ENV_HELP = (
+    "a Gymnasium id, or module:Id to import the module that registers it, or module:function"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -165,6 +167,8 @@ def _add_export(new: Callable[..., _Parser]) -> None:
     ).add_argument
     add("model", metavar="MODEL", help=_MODEL_HELP)
     add("--out", metavar="FILE.onnx", required=True, help="the file to write")
+    add("--agent", metavar="NAME", help="whose policy, in a model that has several")
+    add("--partner", metavar="NAME", help="for a PartnerPPO model")
 
 
 def _add_playing(parser: _Parser, episodes: int) -> None:

@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _open_rendering(model: Model, env_id: str) -> Any:
     """One copy of the environment as the model knew it, drawing into arrays."""
-    recipe = model._run.recipe()
+    recipe = model._run.recipe(model._algorithm.config)
     kwargs = kept_kwargs(recipe.env_kwargs, model._env_id, env_id)
     kwargs.pop("render_mode", None)
     for lacking in absent([recipe.wrappers, kwargs]):

@@ -14,6 +14,7 @@ Arrays = tuple[Any, ...]
 State = dict[str, Any]
 """All that a part needs to go on: nested dicts and lists of arrays and JSON values."""
 
+PARTS = "canter/returns"  # in an episode's last info: `Episode.parts`, with None for its own return
 CLIP = 10.0  # normalised observations and rewards stay within this, as in SB3
 
 
@@ -160,6 +161,7 @@ class Episode(NamedTuple):
     length: int
     success: float | None  # info["is_success"], where the environment gives it
     numbers: dict[str, float] | None = None  # those that `info_keys` picks
+    parts: dict[Any, float] | None = None  # the return of each agent, or under its partner
 
 
 class Noise(NamedTuple):
@@ -172,11 +174,16 @@ class Noise(NamedTuple):
     kind: str
     shape: tuple[int, ...]
     held: str = "step"  # or "rollout", as gSDE's matrix is, or "episode"
+    by_row: bool = False  # the first axis is of agents, and each explores on its own
 
     def draw(
         self, generators: Sequence[np.random.Generator], count: int, epsilon: Any = 0.0
     ) -> np.ndarray:
         """[count, generator, ...]. `epsilon` is one number, or a list with each generator's."""
+        if self.by_row:
+            rows, *shape = self.shape
+            flat = Noise(self.kind, tuple(shape)).draw(generators, count * rows, epsilon)
+            return flat.reshape(count, rows, len(generators), *shape).swapaxes(1, 2).copy()
         drawn = np.zeros((count, len(generators), *self.shape), np.float32)
         for slot, generator in enumerate(generators):
             if self.kind == "epsilon":
@@ -248,6 +255,7 @@ class Collect(NamedTuple):
     keep_infos: bool = False
     epsilon_spread: float = 0.0  # slot i of N has epsilon ** (1 + this * i / (N - 1))
     appraisal: Appraisal | None = None
+    turn: int | None = None  # for environments that change their partner
 
     def epsilons(self, slots: range, total: int) -> list[float]:
         return [self.epsilon ** (1 + self.epsilon_spread * i / max(total - 1, 1)) for i in slots]

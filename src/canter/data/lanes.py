@@ -30,6 +30,12 @@ class Shard:
     def __init__(self, lanes: Mapping[int, Replay]) -> None:
         self.lanes, self._life = lanes, secrets.randbits(62)
 
+    def call(self, method: str, by_lane: Mapping[int, Any]) -> Any:
+        return getattr(self, method)(by_lane)
+
+    def bytes_needed(self) -> int:
+        return sum(lane.bytes_needed() for lane in self.lanes.values())
+
     def _report(self, results: Mapping[int, Any]) -> dict[int, tuple[Summary, Any]]:
         return {
             lane: (Summary(replay.mass(), replay.added, self._life), results.get(lane))
@@ -47,7 +53,7 @@ class Shard:
             self.lanes[lane].interrupt()
         return self._report({})
 
-    def draw(self, wanted: Mapping[int, tuple[int, float]]) -> Any:
+    def draw(self, wanted: Mapping[int, tuple[int, float, int]]) -> Any:
         lanes = self.lanes
         return self._report({i: lanes[i].draw(*how) for i, how in wanted.items() if len(lanes[i])})
 
@@ -73,15 +79,15 @@ class Shards(Protocol):
     def call(self, method: str, by_lane: Mapping[int, Any]) -> dict[int, tuple[Summary, Any]]:
         """A method of `Shard`, on those that hold these lanes."""
 
-    def close(self) -> None: ...
-
 
 class SplitReplay:
-    def __init__(self, shards: Shards, shares: Sequence[range], seed: int) -> None:
-        """Lane i takes the slots `shares[i]`, and all take equally many."""
-        self.shards, self._width = shards, len(shares[0])
+    def __init__(
+        self, shards: Shards, count: int, width: int, seed: int, mix_in: float | None = None
+    ) -> None:
+        """Each of `count` lanes takes `width` slots. `mix_in` is as in `selectors.MixIn`."""
+        self.shards, self._width, self._mix_in = shards, width, mix_in
         self._generator = seeds.generator(seed, seeds.Stream.SAMPLING)
-        self._lanes = [Summary(0.0, 0, 0)] * len(shares)
+        self._lanes = [Summary(0.0, 0, 0)] * count
 
     def _call(self, method: str, by_lane: Mapping[int, Any]) -> dict[int, Any]:
         reports = self.shards.call(method, by_lane)
@@ -101,6 +107,9 @@ class SplitReplay:
         for at in range(0, chunk.reward.shape[1], self._width):
             lane = int(at if chunk.slots is None else chunk.slots[at]) // self._width
             chunks.setdefault(lane, []).append(chunk.columns(slice(at, at + self._width)))
+        self.add_lanes(chunks)
+
+    def add_lanes(self, chunks: Mapping[int, list[Chunk]]) -> None:
         self._call("add", chunks)
 
     def ready(self) -> bool:
@@ -125,18 +134,27 @@ class SplitReplay:
 
     def _draw(self, request: Update) -> Replayed | None:
         assert request.batch_size
-        generator, shape = self._generator, (request.block, request.batch_size)
+        generator, block, rows = self._generator, request.block, request.batch_size
+        fresh = 0 if self._mix_in is None else rows - round(self._mix_in * rows)
         drawn: dict[int, Any] = {}
         wanted: dict[int, Any] = {-1: None}
         while drawn.keys() != wanted.keys():  # again, if a shard was lost meanwhile
             masses = np.array([lane.mass for lane in self._lanes])
             if not masses.any():
                 return None
-            counts = generator.multinomial(shape[0] * shape[1], masses / masses.sum()).tolist()
-            wanted = {lane: (count, request.gamma) for lane, count in enumerate(counts) if count}
+            counts = generator.multinomial(block * (rows - fresh), masses / masses.sum())
+            takers = np.resize(generator.permutation(masses.nonzero()[0]), fresh)
+            newest = np.bincount(takers, minlength=len(masses))
+            used = (counts + newest).nonzero()[0].tolist()
+            wanted = {lane: (counts.item(lane), request.gamma, newest.item(lane)) for lane in used}
             drawn = self._call("draw", wanted)
-        order = generator.permutation(shape[0] * shape[1]).reshape(shape)
-        parts = [(*drawn[lane], np.full(counts[lane], lane)) for lane in wanted]
+        # Each lane gives its replayed items and then its newest, which are in every minibatch.
+        is_new = np.repeat(
+            np.tile([False, True], len(counts)), np.stack([counts, newest], 1).ravel()
+        )
+        replayed = generator.permutation((~is_new).nonzero()[0]).reshape(block, rows - fresh)
+        order = np.concatenate([replayed, np.tile(is_new.nonzero()[0], (block, 1))], 1)
+        parts = [(*drawn[lane], np.full(len(drawn[lane][1]), lane)) for lane in wanted]
         data, numbers, priorities, lanes = _gathered(parts, order)
         weights = None if priorities is None else importance(priorities, request.beta)
         noise = [generator.standard_normal((request.block, *n), np.float32) for n in request.noise]

@@ -50,8 +50,11 @@ class Normaliser:
         self._returns = Moments(())
         self._running: list[float] = []  # each slot's discounted return so far
         self._waiting: list[np.ndarray] = []
+        self.frozen = False
 
     def observe(self, chunk: Chunk, gamma: float) -> None:
+        if self.frozen:
+            return
         leaves, valid = chunk.observation.leaves, chunk.valid
         # Slot by slot, so that the sums do not depend on how the slots were spread out.
         rows = [leaves[i][:-1].swapaxes(0, 1)[valid.T] for i in self._observations]

@@ -114,9 +114,12 @@ class Replay:
     def mass(self) -> float:
         return self.selector.mass(len(self))
 
-    def draw(self, count: int, gamma: float) -> tuple[Any, np.ndarray, np.ndarray | None]:
-        """Items for part of a batch, with their numbers and any priorities."""
-        (numbers,), _ = self.selector.choose(self._generator, self._low, self._high, (1, count), 0)
+    def draw(self, count: int, gamma: float, newest: int) -> tuple[Any, np.ndarray, Any]:
+        """Part of a batch, then so many of the newest items; with numbers and any priorities."""
+        low, high = self._low, self._high
+        (numbers,), _ = self.selector.choose(self._generator, low, high, (1, count), 0)
+        if newest:
+            numbers = np.concatenate([numbers, high - 1 - np.arange(newest) % (high - low)])
         data = self.view.read(self.ring, self._ids.take(numbers % self._size), gamma, None)
         return data, numbers, self.selector.priorities(numbers)
 
@@ -158,10 +161,8 @@ class Replay:
         }
 
     def set_contents(self, contents: State) -> None:
-        if "lanes" in contents:
-            raise ReplayMismatchError(
-                "The saved replay is an asynchronous run's, and this is none."
-            )
+        if "arrangement" not in contents:
+            raise ReplayMismatchError("The saved replay is an asynchronous or multi-agent run's.")
         for name, value in self._arrangement().items():
             if (saved := contents["arrangement"][name]) != value:
                 raise ReplayMismatchError(

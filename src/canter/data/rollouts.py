@@ -36,10 +36,19 @@ class RolloutStore:
         length = min(request.sequence_length or 1, size, steps)
         if size == rows and rows % length == 0:
             indices = _all_at_once(rows, length, request.epochs)
+        elif length == 1 and not chunk.valid.all():
+            indices = self._without_filler(chunk.valid.T.ravel(), size, request.epochs)
         else:
             epochs = [self._shuffled(rows, size, length) for _ in range(request.epochs)]
             indices = np.concatenate(epochs)
         return Rollout(chunk, indices, request.epochs)
+
+    def _without_filler(self, valid: np.ndarray, size: int, epochs: int) -> np.ndarray:
+        """Full minibatches of real steps, and then empty ones, so that the shape stays."""
+        order = np.full((epochs, len(valid) + -len(valid) % size), -1, np.int32)
+        for epoch in order:
+            epoch[: valid.sum()] = self._generator.permutation(valid.nonzero()[0])
+        return order.reshape(-1, 1, size)
 
     def _shuffled(self, rows: int, size: int, length: int) -> np.ndarray:
         # The cuts move each epoch, so that no dependency is always cut in two. One that runs

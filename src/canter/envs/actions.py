@@ -1,6 +1,7 @@
 """From what a policy puts out to members of the action space."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from canter.envs.values import all_true
 Decode = Callable[[np.ndarray], np.ndarray]
 
 
+@functools.lru_cache(maxsize=32)
 def action_decoder(layout: Layout) -> Callable[[Arrays], Arrays]:
     """A function that clips, rounds, offsets and casts a batch of a policy's actions."""
     decoders = [_box(leaf) if leaf.is_box else _choice(leaf) for leaf in layout.leaves]
@@ -45,3 +47,36 @@ def _box(leaf: Leaf) -> Decode:
         return np.minimum(np.maximum(values, low), high).astype(dtype, copy=False)
 
     return decode
+
+
+def random_members(
+    actions: Layout, mask: np.ndarray | None, generators: Sequence[np.random.Generator]
+) -> Arrays:
+    """One for each generator: uniform within bounds and over legal choices, or else near normal."""
+    at, drawn = 0, []
+    for leaf in actions.leaves:
+        if leaf.is_box:
+            drawn.append(_within(leaf, generators))
+            continue
+        choices = []
+        for count in leaf.counts.ravel().tolist():
+            chances = np.array([1 - generator.random(count) for generator in generators])
+            choices.append(
+                (chances if mask is None else chances * mask[:, at : at + count]).argmax(1)
+            )
+            at += count
+        drawn.append(np.stack(choices, 1).reshape(-1, *leaf.shape))
+    return action_decoder(actions)(tuple(drawn))
+
+
+def _within(leaf: Leaf, generators: Sequence[np.random.Generator]) -> np.ndarray:
+    chances = np.array([1 - generator.random(leaf.shape) for generator in generators])
+    margin = 0.0 if leaf.is_float else 0.5  # so that rounding favours no value
+    low, high = leaf.low - margin, leaf.high + margin
+    above, below = np.isfinite(low), np.isfinite(high)
+    if above.all() and below.all():
+        return low * chances + high * (1 - chances)
+    normal = np.array([generator.normal(size=leaf.shape) for generator in generators])
+    low, high = np.where(above, low, 0), np.where(below, high, 0)
+    options = low * chances + high * (1 - chances), low + abs(normal), high - abs(normal)
+    return np.select([above & below, above, below], options, normal)

@@ -20,11 +20,18 @@ from canter.envs.interface import (
     layers,
     unpack_reset,
 )
+from canter.envs.joint import Joint
 from canter.envs.journal import MAX_LOGGED_ACTIONS, Journal, random_state, set_random_state
+from canter.envs.partnered import Partnered
 from canter.envs.stepping import CURRICULUM, Envs
 from canter.envs.values import VALUE_ERRORS, read, read_flag, read_reward
 
 _MAX_TOLD = 100_000
+
+
+def _core(env: Any) -> Any:
+    *_, core = layers(env)
+    return getattr(core.inner, "unwrapped", core.inner) if isinstance(core, Joint) else core
 
 
 class Copies(Envs):
@@ -51,7 +58,7 @@ class Copies(Envs):
         self._told: deque[tuple[int, float, float]] = deque(maxlen=_MAX_TOLD)  # after which tick
 
     def _refuse_unlike_copies(self) -> None:
-        if len({id(list(layers(env))[-1]) for env in self.envs}) < self.count:
+        if len({id(_core(env)) for env in self.envs}) < self.count:
             raise EnvError(
                 f"The function gave the same {self.name} object twice. With n_envs above 1 it "
                 "must make a new environment on every call."
@@ -161,7 +168,12 @@ class Copies(Envs):
             method(progress, mean_return)
 
     def identities(self) -> set[int]:
-        return {id(layer) for env in self.envs for layer in layers(env)}
+        return {id(layer) for env in self.envs for layer in (*layers(env), _core(env))}
+
+    def set_turn(self, turn: int) -> None:
+        for env in self.envs:
+            if isinstance(env, Partnered):
+                env.turn = turn
 
     def info(self, slot: int) -> dict[str, Any]:
         return dict(self._infos[slot])

@@ -46,14 +46,15 @@ class FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         result = self.env.reset(seed=seed, options=options)
         observation, info = unpack_reset(name_of(self.env), result)
-        self._frames.extend(self._padding)
-        return self._push(observation), info
+        return self.push(observation, first=True), info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return self._push(observation), reward, terminated, truncated, info
+        return self.push(observation), reward, terminated, truncated, info
 
-    def _push(self, observation: Any) -> Any:
+    def push(self, observation: Any, first: bool = False) -> Any:
+        if first:
+            self._frames.extend(self._padding)
         try:
             self._frames.append(tuple(leaf.copy() for leaf in read(self._layout, observation)))
         except VALUE_ERRORS as error:

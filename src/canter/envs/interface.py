@@ -101,7 +101,7 @@ def check_interface(env: Any) -> None:
             "function that makes one, or a vector environment."
         )
     if hasattr(env, "possible_agents"):
-        raise EnvError(f"{name} has several agents. Canter trains single-agent environments.")
+        return  # `Joint` checks it
     for layer in layers(env):
         if not isinstance(layer, gymnasium.Env | gymnasium.Wrapper) and any(
             cls.__module__.partition(".")[0] == "gym" for cls in type(layer).__mro__

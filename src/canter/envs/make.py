@@ -3,9 +3,10 @@
 import importlib
 import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
@@ -16,6 +17,8 @@ from canter.envs import atari
 from canter.envs.copies import Copies
 from canter.envs.frame_stack import FrameStack
 from canter.envs.interface import check_interface, is_as_registered, old_interface, spec_id
+from canter.envs.joint import Casting, Joint, has_agents
+from canter.envs.partnered import Partnered
 from canter.envs.stepping import Envs
 from canter.envs.vector import GymVector, Sb3Vector
 
@@ -31,6 +34,8 @@ class Recipe:
     wrappers: Sequence[Callable[[Any], Any]] = ()
     frame_stack: int | None = None
     atari_preprocessing: bool = True
+    casting: Casting = Casting()  # for several agents
+    partners: tuple[Sequence[Any], Sequence[Any]] | None = None  # all, and those that take turns
 
 
 def is_instance(source: Any) -> bool:
@@ -41,7 +46,8 @@ def is_instance(source: Any) -> bool:
 def registered_id(source: Any) -> str | None:
     """The id of an environment that was named, or that `gymnasium.make` made."""
     if isinstance(source, str):
-        return find_spec(source).id
+        spec = find_spec(source)
+        return source if isinstance(spec, _Factory) else spec.id
     return spec_id(source) if is_instance(source) else None
 
 
@@ -59,7 +65,7 @@ def kept_kwargs(kwargs: Mapping[str, Any], made_from: str | None, source: Any) -
     """
     if not kwargs or is_instance(source):
         return {}
-    if registered_id(source) == (made_from and made_from.rpartition(":")[2]):
+    if registered_id(source) in (made_from, made_from and made_from.rpartition(":")[2]):
         return dict(kwargs)
     warn(
         f"The model's env_kwargs {brief(dict(kwargs))} were for {made_from or 'a function'}, and "
@@ -115,6 +121,10 @@ def _as_vector(env: Any, recipe: Recipe, owned: bool) -> Envs | None:
             f"n_envs={recipe.n_envs}, but the vector environment has {env.num_envs} slots. "
             "Leave n_envs out."
         )
+    if recipe.partners:
+        raise SettingError(
+            "Each copy is told its partner: pass one environment, an id or a function."
+        )
     if recipe.wrappers or (recipe.frame_stack or 1) > 1:
         raise SettingError(
             "wrappers and frame_stack apply to each copy, and a vector environment's copies are "
@@ -126,14 +136,25 @@ def _as_vector(env: Any, recipe: Recipe, owned: bool) -> Envs | None:
 def _wrap(env: Any, recipe: Recipe) -> Any:
     check_interface(env)
     frames = recipe.frame_stack
-    if recipe.atari_preprocessing and not recipe.wrappers and atari.is_raw_game(env):
+    if (
+        recipe.atari_preprocessing
+        and not (recipe.wrappers or has_agents(env))
+        and atari.is_raw_game(env)
+    ):
         env, frames = atari.AtariWrapper(env), frames or 4
     for wrapper in recipe.wrappers:
         env = wrapper(env)
         if not hasattr(env, "step"):
             raise EnvError(f"The wrapper {brief(wrapper)} must return the wrapped environment.")
         check_interface(env)
-    return FrameStack(env, frames) if frames and frames > 1 else env
+    if has_agents(env):
+        if recipe.partners:
+            raise SettingError(
+                "PartnerPPO trains one agent, whose partners are in its environment."
+            )
+        return Joint(env, recipe.casting, frames)
+    env = FrameStack(env, frames) if frames and frames > 1 else env
+    return Partnered(env, *recipe.partners) if recipe.partners else env
 
 
 def _make(source: Any, recipe: Recipe) -> Any:
@@ -159,6 +180,9 @@ def _check_arguments(make: Any, kwargs: Mapping[str, Any], name: str) -> None:
 
 def _make_registered(source: str, kwargs: dict[str, Any]) -> Any:
     spec = find_spec(source)
+    if isinstance(spec, _Factory):
+        _check_arguments(spec.make, kwargs, source)
+        return spec.make(**kwargs)
     try:
         entry = spec.entry_point
         creator = load_env_creator(entry) if isinstance(entry, str) else entry
@@ -191,8 +215,14 @@ def _make_registered(source: str, kwargs: dict[str, Any]) -> Any:
         ) from None
 
 
+class _Factory(NamedTuple):
+    id: str
+    make: Callable[..., Any]
+
+
 def find_spec(source: str) -> Any:
-    """The registry's entry for "Id" or "module:Id". With no version, the newest."""
+    """The registry's entry for "Id" or "module:Id"; with no version, the newest. Failing that,
+    the function "module:name", which is how a PettingZoo environment is named."""
     module, _, env_id = source.rpartition(":")
     if module:
         _import(module, source)
@@ -206,6 +236,8 @@ def find_spec(source: str) -> Any:
     newest = max(versions, key=lambda spec: spec.version or 0, default=None)
     if newest and name == env_id:
         return newest
+    if module and callable(make := getattr(sys.modules[module], env_id, None)):
+        return _Factory(env_id, make)
     match = newest.id if newest else nearest(env_id, registry)
     hint = f" Did you mean {match!r}?" if match else ""
     raise EnvError(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from canter.core.errors import SpaceError
+from canter.core.records import Arrays
 from canter.core.spaces import Layout
 from canter.envs.values import all_true, numeric, read_flags
 
@@ -27,6 +28,18 @@ class MaskReader:
             where = f" for element {legal.argmin()}" if len(legal) > 1 else ""
             raise SpaceError(f"an action mask with no legal action{where}")
         return flags
+
+    def check(self, action: Arrays, mask: np.ndarray | None) -> None:
+        """Refuse a batch of actions that is out of bounds, or that the masks forbid."""
+        at = 0
+        for leaf, values in zip(self._actions.leaves, action):
+            if ((values < leaf.low) | (values > leaf.high)).any():
+                raise SpaceError(f"the {leaf.name} {values}, which is outside {leaf.space}")
+            if mask is not None and not leaf.is_box:
+                starts, at = self._starts[at : at + leaf.size], at + leaf.size
+                choices = (values - leaf.low).reshape(len(values), -1)
+                if not np.take_along_axis(mask, starts + choices, 1).all():
+                    raise SpaceError("a masked action")
 
     @staticmethod
     def _part(mask: Any, path: tuple[str | int, ...]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from canter.core.errors import SpaceError, brief
 from canter.core.records import Episode, Stacking
+from canter.core.roster import Roster
 from canter.core.spaces import Layout
 
 
@@ -22,6 +23,7 @@ class Traits(NamedTuple):
     time_limit: int | None
     monitored: bool  # info["episode"] has the true totals
     has_curriculum: bool = False
+    roster: Roster | None = None  # where it has several agents
 
 
 class Slots(abc.ABC):

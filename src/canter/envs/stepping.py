@@ -13,7 +13,7 @@ from canter.core.errors import (
     SettingError,
     SpaceError,
 )
-from canter.core.records import Arrays, Chunk, Episode, Observation, State
+from canter.core.records import PARTS, Arrays, Chunk, Episode, Observation, State
 from canter.envs.frame_stack import find_stacking
 from canter.envs.interface import (
     MONITORS,
@@ -44,7 +44,10 @@ class Envs(Slots):
         classes = class_names(env)
         self.monitored = bool(MONITORS & classes)
         about = classes, find_stacking(env), constants(env), time_limit(env), self.monitored
-        super().__init__(Traits(name_of(env), observation_space, action_space, *about), count)
+        traits = Traits(name_of(env), observation_space, action_space, *about)
+        super().__init__(
+            traits._replace(roster=vars(env).get("roster") if "Joint" in classes else None), count
+        )
         self.masks = MaskReader(self.actions)
         self.first_slot, self.all_slots = 0, count  # its number among the run's, and how many
         self.tally: Tally | None = None
@@ -64,6 +67,9 @@ class Envs(Slots):
     @abc.abstractmethod
     def _ask_mask(self, slot: int) -> Any:
         """What the slot's `action_masks()` returns."""
+
+    def set_turn(self, turn: int) -> None:
+        """Say whose turn it is, for the episodes that begin from now on: see `Partnered`."""
 
     def render(self) -> None:
         self.env.render()
@@ -94,6 +100,7 @@ class Envs(Slots):
         offered = self.masks.size > 0 and (
             self._mask_method or any("action_mask" in info for info in infos)
         )
+        offered = offered and not self.traits.roster  # whose masks are in its observations
         if self.use_masking and not offered:
             raise SettingError(
                 f"use_masking=True, but {self.name} offers no mask. It needs discrete actions, "
@@ -142,7 +149,7 @@ class Envs(Slots):
                     chunk.final[-1][t, slot] = self._mask(slot, self.info(slot))
 
     def _refuse_late_mask(self) -> None:
-        if self.use_masking is None and self.masks.size:
+        if self.use_masking is None and self.masks.size and not self.traits.roster:
             raise EnvError(
                 f'{self.name} gives info["action_mask"] from step() but not from reset(). Return '
                 "it from both, or pass use_masking=False to learn without it."
@@ -159,7 +166,8 @@ class Envs(Slots):
         success = info.get("is_success")
         success = None if success is None else float(np.mean(success))
         numbers = self.tally.end_episode(slot, info) if self.tally else None
-        self.finished.append(Episode(slot, reward, length, success, numbers))
+        parts = PARTS in info and {k: reward if x is None else x for k, x in info[PARTS].items()}
+        self.finished.append(Episode(slot, reward, length, success, numbers, parts or None))
 
     def _count_info(self, slot: int, info: Mapping[str, Any]) -> None:
         assert self.tally is not None

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gymnasium import spaces
 from jax import Array
 
 from canter.core.errors import SettingError
@@ -32,16 +33,25 @@ class Memory(eqx.Module):
     critic: LstmStack | None
     bypass: Dense | None  # for a critic with no memory
 
-    def __init__(self, inputs: int, options: ActorCriticOptions, init: Initialiser) -> None:
+    def __init__(
+        self, inputs: int, more: int, options: ActorCriticOptions, init: Initialiser
+    ) -> None:
+        """The critic has `more` inputs than the actor."""
+        if options.shared_lstm and more:
+            raise SettingError("central_critic needs a critic of its own: remove shared_lstm.")
         if options.shared_lstm and options.enable_critic_lstm:
             raise SettingError("shared_lstm=True needs enable_critic_lstm=False as well.")
         if options.shared_lstm and not options.share_features_extractor:
             raise SettingError("shared_lstm=True needs share_features_extractor=True.")
         width, depth = options.lstm_hidden_size, options.n_lstm_layers
         self.actor = LstmStack(inputs, width, depth, init)
-        self.critic = LstmStack(inputs, width, depth, init) if options.enable_critic_lstm else None
+        self.critic = (
+            LstmStack(inputs + more, width, depth, init) if options.enable_critic_lstm else None
+        )
         plain = not (options.shared_lstm or options.enable_critic_lstm)
-        self.bypass = Dense(inputs, width, Initialiser(init.generator, False)) if plain else None
+        self.bypass = (
+            Dense(inputs + more, width, Initialiser(init.generator, False)) if plain else None
+        )
 
     def __call__(
         self, features: Pair, state: Arrays, restart: Array | None = None
@@ -64,6 +74,8 @@ class ActorCritic(eqx.Module):
     critic: Mlp
     action: ActionHead
     value: Dense
+    leaves: int = eqx.field(static=True)  # of the observation; any further inputs are the state's
+    state_size: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -73,25 +85,39 @@ class ActorCritic(eqx.Module):
         sde: bool,
         options: ActorCriticOptions,
         init: Initialiser,
+        state_size: int = 0,
     ) -> None:
+        self.leaves, self.state_size = len(inputs.layout.leaves), state_size
         self.encoder = make_encoder(name, inputs, options, init)
         shared = options.share_features_extractor
         self.critic_encoder = None if shared else make_encoder(name, inputs, options, init)
         size = self.encoder.outputs
         if "Lstm" in name:
-            self.memory, size = Memory(size, options, init), options.lstm_hidden_size
+            self.memory, size = Memory(size, state_size, options, init), options.lstm_hidden_size
         else:
             options.refuse(_LSTM_OPTIONS, RECURRENT)
             self.memory = None
         default, activation = [] if is_lone_cnn(self.encoder) else [64, 64], options.activation
         self.actor = Mlp(size, options.widths("pi", default), activation, init)
-        self.critic = Mlp(size, options.widths("vf", default), activation, init)
+        self.critic = Mlp(
+            size + (0 if self.memory else state_size),
+            options.widths("vf", default),
+            activation,
+            init,
+        )
         self.action = ActionHead(self.actor.outputs, actions, sde, options, init)
         self.value = Dense(self.critic.outputs, 1, init, gain=1.0)
 
     def encode(self, floats: list[Array]) -> Pair:
+        """Acting needs no state, and is given none."""
+        floats, state = floats[: self.leaves], floats[self.leaves :]
         features = self.encoder(floats)
-        return features, self.critic_encoder(floats) if self.critic_encoder else features
+        critic = self.critic_encoder(floats) if self.critic_encoder else features
+        if self.state_size:
+            rows = len(critic)
+            state = [x.reshape(rows, -1) for x in state] or [jnp.zeros((rows, self.state_size))]
+            critic = jnp.concatenate([critic, *state], 1)
+        return features, critic
 
     def values(self, features: Array) -> Array:
         return self.value(self.critic(features))[..., 0]
@@ -115,14 +141,21 @@ class ActorCriticPolicy:
         *,
         normalize: bool,
         sde: bool,
+        state: Layout | None = None,
     ) -> None:
-        self.inputs = Inputs(observations, normalize, options.normalize_images)
+        """With `state` the critic sees that too, after the observation (Yu et al. 2022)."""
+        self.inputs = own = Inputs(observations, normalize, options.normalize_images)
+        if state:
+            both = Layout(spaces.Tuple([observations.space, state.space]), "observation")
+            self.inputs = Inputs(both, normalize, options.normalize_images)
         init = Initialiser(generator, options.ortho_init)
-        network = ActorCritic(name, self.inputs, actions, sde, options, init)
+        network = ActorCritic(
+            name, own, actions, sde, options, init, int(sum(self.inputs.sizes) - sum(own.sizes))
+        )
         self.packing = Packing(network)
         self.noise = network.action.noise
-        self.input_dtypes = self.inputs.dtypes
-        self.heavy = is_heavy(network.encoder, self.inputs)
+        self.input_dtypes = own.dtypes
+        self.heavy = is_heavy(network.encoder, own)
         memory, layers = network.memory, options.n_lstm_layers * (1 + options.enable_critic_lstm)
         self._state_shapes = [(layers, options.lstm_hidden_size)] * 2 if memory else []
 

@@ -20,6 +20,7 @@ class Inputs:
             for index, leaf in enumerate(leaves)
             if normalize and leaf.is_box and not self.is_image(leaf)
         )
+        self.shapes = {index: leaves[index].shape for index in self.normalised}
         self.dtypes = tuple(map(_device_dtype, leaves))
         self.sizes = tuple(leaf.size if leaf.is_numbers else leaf.counts.sum() for leaf in leaves)
 
@@ -31,7 +32,8 @@ class Inputs:
         """Each leaf as float32, [N, ...]. Only one-hot leaves change their shape."""
         floats = [self._to_floats(leaf, x) for leaf, x in zip(self.layout.leaves, leaves)]
         for index, shift, scale in zip(self.normalised, params.shifts, params.scales):
-            floats[index] = jnp.clip((floats[index] - shift) * scale, -CLIP, CLIP)
+            if index < len(floats):  # a central critic's state may be left out
+                floats[index] = jnp.clip((floats[index] - shift) * scale, -CLIP, CLIP)
         return floats
 
     def example(self) -> list[np.ndarray]:

@@ -1,6 +1,6 @@
 """What `policy` and `policy_kwargs` may say."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -157,3 +157,8 @@ class SoftOptions(CriticOptions):
 
 
 OPTION_NAMES = frozenset({*ActorCriticOptions.fields(), *QOptions.fields(), *SoftOptions.fields()})
+
+
+@dataclass(frozen=True)
+class PartnerOptions(ActorCriticOptions):
+    partner_arch: Sequence[int] = setting((32,), _widths, "Hidden widths of a partner's module.")

@@ -3,8 +3,18 @@
 from collections import deque
 from collections.abc import Iterable, Mapping
 from statistics import fmean
+from typing import Any
 
 from canter.core.records import Episode, State
+
+
+def returns_by_name(episodes: Iterable[Episode]) -> dict[Any, list[float]]:
+    """For each agent or partner, over the episodes that it was in."""
+    returns: dict[Any, list[float]] = {}
+    for episode in episodes:
+        for name, value in (episode.parts or {}).items():
+            returns.setdefault(name, []).append(value)
+    return returns
 
 
 class RecentEpisodes:
@@ -22,10 +32,12 @@ class RecentEpisodes:
         episodes = list(self._episodes)  # in one go: the progress bar reads from its own thread
         if not episodes:
             return {}
-        _, rewards, lengths, outcomes, picked = zip(*episodes)
+        _, rewards, lengths, outcomes, picked, _ = zip(*episodes)
         row = {"rollout/ep_rew_mean": fmean(rewards), "rollout/ep_len_mean": fmean(lengths)}
         if successes := [outcome for outcome in outcomes if outcome is not None]:
             row["rollout/success_rate"] = fmean(successes)
+        for name, returns in returns_by_name(episodes).items():
+            row[f"rollout/{name}/ep_rew_mean"] = fmean(returns)
         numbers = [found for found in picked if found is not None]
         for name in dict.fromkeys(name for found in numbers for name in found):
             values = [found[name] for found in numbers if name in found]

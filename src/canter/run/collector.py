@@ -55,6 +55,7 @@ class Collector:
         self._slots = slots = range(envs.first_slot, envs.first_slot + envs.count)
         self._generators = [seeds.generator(seed, seeds.Stream.NOISE, i, *path) for i in slots]
         env_seeds = [seeds.derive(seed, seeds.Stream.ENVIRONMENT, i, *path) for i in slots]
+        envs.set_turn(0)
         self.chunk = envs.start(env_seeds)
         self.filled = 0  # steps taken in the chunk, and so the row of the present observation
         self.complete = False  # the step last yielded at is its rollout's last
@@ -71,6 +72,8 @@ class Collector:
         """Fill `chunk`, or finish an unfinished one. It yields after the steps that are watched."""
         if not self._open:
             self._begin(job, params)
+        if job.turn is not None:
+            self._envs.set_turn(job.turn)
         envs, chunk, decode, at = self._envs, self.chunk, self._decode, self.filled
         act = self._compiled(chunk.params).bind(chunk.params)
         stored, infos = chunk.action + chunk.extras, chunk.infos

@@ -43,9 +43,14 @@ class Gatherer:
         self._held: dict[int, Params] = {}  # what each worker has been sent
         pool.revive = self._reviving
         pool.ask(self._acting)
+        self._abandoned = pool.abandoned
         self.chunk = Chunk.joined(starts).part(0, 0)
         self.filled, self.complete, self._open = 0, False, False
         self._ended: list[tuple[int, Episode]] = []  # in rows still to come
+
+    def is_whole(self, patience: float | None = None) -> bool:
+        """False once steps have been lost with their workers, or any take too long to come."""
+        return self._pool.abandoned == self._abandoned
 
     def _beginning(self, index: int) -> Call:
         workers, policy = self._workers, self._policy
@@ -100,6 +105,7 @@ class Gatherer:
     def _absolute(job: Collect, progress: Progress, watch: Watch) -> Collect:
         """The job in terms that hold whenever it is run."""
         return job._replace(
+            episodes=job.episodes and job.episodes - progress.rollout_episodes,
             scripted_until=job.scripted_from(progress.steps),
             keep_infos=job.keep_infos or watch.reads_infos,
         )

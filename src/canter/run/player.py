@@ -16,7 +16,7 @@ from canter.core.records import Arrays, Chunk, Episode, Params
 from canter.envs.actions import action_decoder
 from canter.envs.statistics import frozen_at
 from canter.run.collector import example_inputs
-from canter.run.scripts import at_random
+from canter.run.scripts import random_script
 from canter.run.worker import Needs, Worker, compiled
 
 
@@ -79,7 +79,7 @@ class Player(Worker):
             own: Iterator[Arrays] = iter(lambda: script(chunk, 0, generators), None)
         else:
             own = self._by_policy(chunk, order, generators)
-        explore = at_random(envs.actions)
+        explore = random_script(envs)
         for action in own:
             explores = order.epsilon and generators[0].random() < order.epsilon
             yield explore(chunk, 0, generators) if explores else action
@@ -110,6 +110,7 @@ class Player(Worker):
         rows: list[Arrays] = []
         rewards, infos = [], []
         with frozen_at(envs.env, statistics) if statistics else contextlib.nullcontext():
+            envs.set_turn(order.number)
             chunk, envs.finished = envs.start([seed]), []
             leaves, step = chunk.observation.leaves, envs.step
             for action in self._choices(chunk, order):

@@ -1,6 +1,7 @@
 """Workers that each hold one object and run one job at a time. One that fails is restarted."""
 
 import contextlib
+import functools
 import os
 import time
 import weakref
@@ -49,8 +50,12 @@ class Link(Protocol):
 
 
 class Pool:
-    def __init__(self, kind: type, count: int, where: Where) -> None:
-        """Each worker holds a `kind(pulse)`, which has a `close`."""
+    def __init__(self, kind: type, count: int, where: Where, *, precious: bool = False) -> None:
+        """Each worker holds a `kind(pulse)`, which has a `close`.
+
+        After an error or Ctrl-C the workers in mid-call are ended, unless what they hold is
+        `precious`. They then finish, and `forget` must come before the next call.
+        """
         if os.name != "posix":
             raise SettingError("Workers need Linux or macOS. Use workers=0, or WSL.")
         self._kind, self.count, self._where = kind, count, where
@@ -61,8 +66,12 @@ class Pool:
         self._jobs: dict[int, Job] = {}  # under way
         self._answers: dict[int, Any] = {}  # not yet taken
         self._stalls: dict[int, float] = {}  # the start of the last that each got a notice for
+        self._unready: set[int] = set()  # new, and not yet sent anything
         self._checked = 0.0
-        self._starting = False
+        self._starting, self._precious = False, precious
+        self._talking: int | None = None  # whose message is half sent or read
+        self.abandoned = 0  # times that jobs were given up
+        self.ended: set[int] = set()  # the workers that were lost then
         self._spawn: Callable[[], Link] = Process
         cleanup = contextlib.ExitStack()
         if where.backend == "ray":
@@ -87,8 +96,7 @@ class Pool:
     def submit(self, index: int, job: Job) -> None:
         assert index not in self._jobs
         with self._abandoning():
-            self._jobs[index] = job
-            self._send(index)
+            self._send({index: job})
 
     def take(self, timeout: float | None = None, wake: Sequence[Any] = ()) -> dict[int, Any]:
         """The answers that have come, by worker. It waits for one, or until `wake` is readable."""
@@ -107,9 +115,7 @@ class Pool:
         with self._abandoning():
             self._listen(free)
             kept = {index: self._answers.pop(index) for index in asked if index in self._answers}
-            for index in asked:
-                self._jobs[index] = lambda index=index: [call(index)]  # type: ignore[misc]
-            self._send(*asked)
+            self._send({i: functools.partial(lambda index: [call(index)], i) for i in asked})
             self._listen(free)
         answers = [self._answers.pop(index) for index in asked]
         self._answers |= kept
@@ -123,23 +129,27 @@ class Pool:
 
     @contextlib.contextmanager
     def _abandoning(self) -> Iterator[None]:
-        """A worker that is left in mid-call is ended. The next job starts another."""
+        """The next job starts another in the place of a worker that is ended here."""
         try:
             yield
         except BaseException:
-            for index in self._jobs.keys() & self._links.keys():
-                self._links.pop(index).end()
-            self._jobs, self._answers = {}, {}
+            for index in list(self._jobs):
+                if not self._precious or index == self._talking or index not in self._links:
+                    del self._jobs[index]
+                    self.ended.add(index)
+                    if link := self._links.pop(index, None):
+                        link.end()
+            self._answers, self._talking, self.abandoned = {}, None, self.abandoned + 1
             raise
 
-    def _send(self, *workers: int) -> None:
+    def _send(self, jobs: dict[int, Job]) -> None:
         if not self.close.alive:
             raise UsageError("The workers have been closed.")
-        new = [index for index in workers if index not in self._links]
+        new = [index for index in jobs if index not in self._links]
         for index in new:  # all first, so that they load side by side
-            self._links[index] = self._spawn()
-        for index in workers:
-            calls = [*(self.revive(index) if index in new else ()), *self._jobs[index]()]
+            self._links[index], self._unready = self._spawn(), self._unready | {index}
+        for index in jobs:
+            calls = [*(self.revive(index) if index in self._unready else ()), *jobs[index]()]
             try:
                 message = pack((self._kind, calls))
             except Exception as error:
@@ -148,7 +158,9 @@ class Pool:
                     f"worker ({type(error).__name__}: {error}). Let your function make what it "
                     "needs itself, and not refer to an open file, a lock or a running simulator."
                 ) from None
+            self._talking, self._jobs[index] = index, jobs[index]
             self._links[index].send(message)
+            self._talking, self._unready = None, self._unready - {index}
 
     def _listen(
         self, enough: Callable[[], bool], timeout: float | None = None, wake: Sequence[Any] = ()
@@ -169,13 +181,17 @@ class Pool:
                 return
 
     def _receive(self, index: int) -> None:
+        self._talking = index
         reply = self._links[index].receive()
+        self._talking = None
         if reply is None or isinstance(reply, str):
             if failure := f"{reply}." if reply else self._stuck(index):
                 self._restart(index, failure)
             return
         answer, failure, notices = unpack(reply)
         if isinstance(failure, CanterError):  # bad input, which a restart would only repeat
+            if self._precious:
+                del self._jobs[index]
             raise failure
         if failure:
             self._restart(index, f"raised:\n{failure}")
@@ -211,7 +227,7 @@ class Pool:
             raise WorkerError(f"The run stops, having used max_restarts={most}. {who} {failure}")
         self.restarts += 1
         warn(f"{who} {self.loss}. It {failure}")
-        self._send(index)
+        self._send({index: self._jobs[index]})
 
 
 def _end_all(links: dict[int, Link], cleanup: contextlib.ExitStack, owner: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from canter.core.errors import UsageError
+from canter.core.errors import StorageError, UsageError, warn
 from canter.data.lanes import Shard
 from canter.data.replay import Replay
 from canter.envs.slots import closed_on_failure
@@ -21,10 +21,10 @@ class LocalShard:
 
     def open(self, make: MakeLane, lanes: Sequence[int], buffer_size: int) -> None:
         self._shard = Shard({lane: make(lane) for lane in lanes})
-        check_replay_fits(sum(x.bytes_needed() for x in self._shard.lanes.values()), buffer_size)
+        check_replay_fits(self._shard.bytes_needed(), buffer_size)
 
     def call(self, method: str, by_lane: Mapping[int, Any]) -> Any:
-        return getattr(self._shard, method)(by_lane)
+        return self._shard.call(method, by_lane)
 
     def close(self) -> None:
         """The steps stay, so that a closed model can still be saved with them."""
@@ -37,7 +37,7 @@ class RemoteShards:
         def opening(index: int) -> Call:
             return "open", (make, range(index, lanes, count), buffer_size)
 
-        self.pool = pool = Pool(LocalShard, count, where._replace(step_timeout=None))
+        self.pool = pool = Pool(LocalShard, count, where._replace(step_timeout=None), precious=True)
         pool.name, pool.loss = "Replay shard {index}", "restarts empty"
         with closed_on_failure(pool):
             pool.start(opening, "make its replay shard")
@@ -46,6 +46,14 @@ class RemoteShards:
     def call(self, method: str, by_lane: Mapping[int, Any]) -> Any:
         if not self.pool.close.alive:
             raise UsageError("The replay's shards ended with close(). Save the replay before that.")
+        if self.pool.ended and method == "contents":
+            raise StorageError(
+                "A shard of the replay was lost, and the rest is not saved without it."
+            )
+        if self.pool.ended and method == "add":
+            lost, self.pool.ended = sorted(self.pool.ended), set()
+            warn(f"The replay shards {lost} were lost when the run stopped, and start empty.")
+        self.pool.forget()
         given: dict[int, dict[int, Any]] = {}
         for lane, value in by_lane.items():
             given.setdefault(lane % self.pool.count, {})[lane] = value

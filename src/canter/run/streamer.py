@@ -38,6 +38,9 @@ class _Queued(NamedTuple):
     part: Collected
 
 
+_Rollout = tuple[list[_Queued], Chunk, list[tuple[int, Episode]]]  # its parts, and them joined
+
+
 class Streamer(Gatherer):
     def __init__(self, pace: Pace, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -49,7 +52,7 @@ class Streamer(Gatherer):
         self._steps = 0  # in the chunks that are under way or queued
         self._progress, self._until = Progress(), 0  # the step that the next rollout begins at
         self._sent: tuple[Params, Params] | None = None  # as published, and as workers need them
-        self._ahead: tuple[list[_Queued], Chunk, list[tuple[int, Episode]]] | None = None
+        self._ahead: _Rollout | None = None
 
     def _in_time(self, versions: Iterable[int], turn: int) -> bool:
         """Whether these chunks meet their deadlines if the oldest are learnt from at `turn`."""
@@ -104,18 +107,26 @@ class Streamer(Gatherer):
                 return None
             chosen = sorted(queue[:count], key=lambda each: each.worker)
             del queue[:count]
-            chunk, ended = self._joined([each.part for each in chosen])
-            slots = np.concatenate([self._workers.shares[each.worker] for each in chosen])
-            for row in chunk.infos or ():
-                for info, slot in zip(row, slots.tolist()):
-                    info.setdefault("slot", slot)
-            self._ahead = chosen, chunk._replace(slots=slots), ended
-            self._turn, self._until = self._turn + 1, self._until + chunk.reward.size
+            self._ahead = self._rollout(chosen)
+            self._turn, self._until = self._turn + 1, self._until + self._ahead[1].reward.size
         return self._ahead and self._ahead[1]
+
+    def _rollout(self, chosen: list[_Queued]) -> _Rollout:
+        parts = [each.part for each in chosen]
+        if (self._job and self._job.keep_infos) or any(part.chunk.infos for part in parts):
+            parts = list(map(_with_infos, parts))
+        chunk, ended = self._joined(parts)
+        slots = np.concatenate([self._workers.shares[each.worker] for each in chosen])
+        for row in chunk.infos or ():
+            for info, slot in zip(row, slots.tolist()):
+                info.setdefault("slot", slot)
+        return chosen, chunk._replace(slots=slots), ended
 
     def _fetch(self, job: Collect, params: Params, progress: Progress, watch: Watch) -> None:
         started, pace = time.perf_counter(), self._pace
         self._job, self._progress = self._absolute(job, progress, watch), progress
+        if self._ahead and self._job.keep_infos and not self._ahead[1].infos:
+            self._ahead = self._rollout(self._ahead[0])
         self._until = progress.steps + (self._ahead[1].reward.size if self._ahead else 0)
         self.pump(0, needed=self._ahead is None)
         pace.depths.append(len(self._queue) + self._pool.count * bool(self._ahead))
@@ -126,6 +137,14 @@ class Streamer(Gatherer):
         pace.lags.extend(pace.version - each.version for each in chosen)
         self._show(chunk, ended, params)
         watch.seconds["waiting"] += time.perf_counter() - started
+
+    def is_whole(self, patience: float | None = None) -> bool:
+        if patience is None or not super().is_whole():
+            return super().is_whole()
+        deadline = time.monotonic() + patience
+        while self._flying and (left := deadline - time.monotonic()) > 0:
+            self._receive(left)
+        return not self._flying
 
     def get_state(self) -> State:
         while self._flying:
@@ -146,3 +165,9 @@ class Streamer(Gatherer):
             self._steps = len(chunk.reward)
         self._turn = state["turn"]
         return True
+
+
+def _with_infos(part: Collected) -> Collected:
+    """Empty ones, where the chunk was ordered before a callback asked for them."""
+    blank = [[{} for _ in row] for row in part.chunk.reward]  # type: ignore[var-annotated]
+    return part if part.chunk.infos else part._replace(chunk=part.chunk._replace(infos=blank))

@@ -23,6 +23,8 @@ from canter.run.forward import Forward
 from canter.run.gatherer import Gatherer
 from canter.run.scripts import Script
 
+_CLOSING_SECONDS = 5.0  # that `detach` waits for steps under way
+
 
 class Event(enum.Enum):
     # The first four come only from the step on that the listener has asked to be woken at.
@@ -98,6 +100,7 @@ class Trainer:
 
     def attach(self, envs: Slots, *, replay: bool) -> None:
         """Have episodes running in `envs`: the present ones, the saved ones, or new ones."""
+        self._check_collector()
         if self.collector:
             return
         envs.steps, saved = self.progress.steps, self._saved_collector
@@ -119,9 +122,15 @@ class Trainer:
 
     def detach(self) -> None:
         """Let go of the environments, and keep what would bring their episodes back."""
+        self._check_collector(_CLOSING_SECONDS)
         self.collector, self._saved_collector = None, self._collector_state()
 
+    def _check_collector(self, patience: float | None = None) -> None:
+        if isinstance(self.collector, Gatherer) and not self.collector.is_whole(patience):
+            self.leave_episodes()
+
     def _collector_state(self) -> State | None:
+        self._check_collector()
         return self.collector.get_state() if self.collector else self._saved_collector
 
     def _new_collector(self, envs: Any, starts: int) -> Collector | Gatherer:
@@ -222,6 +231,7 @@ class Trainer:
 
     def get_state(self) -> State:
         """All but the weights and the optimiser, which are read and set by name."""
+        self._check_collector()
         return {
             "progress": dataclasses.asdict(self.progress),
             "normaliser": self.normaliser and self.normaliser.get_state(),

@@ -16,7 +16,7 @@ from canter.envs.copies import Copies
 from canter.envs.make import Recipe, make_copies
 from canter.envs.slots import Traits
 from canter.run.collector import Collector, Watch
-from canter.run.scripts import at_random
+from canter.run.scripts import random_script
 
 
 class Needs(NamedTuple):
@@ -97,7 +97,7 @@ class Worker:
         envs, make_script = self.envs, options["make_script"]
         envs.use_masking, envs.final_masks = options["use_masking"], options["final_masks"]
         envs.info_keys = options["info_keys"]
-        self._script = make_script(envs) if make_script else at_random(envs.actions)
+        self._script = (make_script or random_script)(envs)
         self._collector = Collector(envs, needs, seed, path, self._compile)
         return self._collector.chunk
 
