@@ -14,6 +14,7 @@ import threading
 import time
 from pathlib import Path
 
+import gymnasium
 import psutil
 from pettingzoo.utils import BaseParallelWrapper
 
@@ -152,7 +153,50 @@ def run_spread(name, results):
         results.add(name, {"library": "sb3", **peer, "speed": round(peer["speed"] / 3, 1)})
 
 
-RUNNERS = {"ppo-spread": run_spread, "ppo-halfcheetah-8": run_cheetah, "appo-cartpole": run_appo}
+class TimedCopy(gymnasium.Wrapper):
+    """The same for a Gymnasium environment."""
+
+    def step(self, action):
+        started = time.perf_counter()
+        result = self.env.step(action)
+        Timed.seconds += time.perf_counter() - started
+        return result
+
+    def reset(self, *, seed=None, options=None):
+        return Timed._timed(self, self.env.reset, seed=seed, options=options)
+
+
+def run_evolution(name, results):
+    """A whole run on the preset. The clock's own cost counts against Canter."""
+    for seed in range(ROUNDS):
+        model = canter.ES("MlpPolicy", "CartPole-v1", preset="auto", wrappers=TimedCopy, seed=seed)
+        started, Timed.seconds = time.perf_counter(), 0.0
+        seconds = model.learn(1_000_000) and time.perf_counter() - started
+        run = {
+            "speed": round(model.num_timesteps / seconds),
+            "share": round(Timed.seconds / seconds, 3),
+        }
+        results.add(name, run)
+
+
+def run_car_racing(name, results):
+    """The world model's stages all run. The budget is far too small to learn to drive."""
+    with tempfile.TemporaryDirectory() as folder:
+        started, options = time.perf_counter(), {"preset": "auto", "workers": 2, "run_dir": folder}
+        with canter.WorldModel("auto", "CarRacing-v3", seed=0, **options) as model:
+            parts = model.learn(6_000)._trainer.progress.parts
+        assert parts["controller"] and Path(folder, "pictures.npz").exists()
+    run = {"steps": model.num_timesteps, "seconds": round(time.perf_counter() - started), **parts}
+    results.add(name, run)
+
+
+RUNNERS = {
+    "es-cartpole": run_evolution,
+    "car-racing": run_car_racing,
+    "ppo-spread": run_spread,
+    "ppo-halfcheetah-8": run_cheetah,
+    "appo-cartpole": run_appo,
+}
 RUNNERS |= {"memory": run_memory, "loads": run_loads}
 WAYS = "inline", "workers", "one core", "all cores", "SubprocVecEnv"
 
@@ -189,6 +233,15 @@ def report(cases):
         (["CartPole", "chunks queued", "MB, early", "MB, late", "growth (limit 5%)"], memory),
     ]
     return "\n\n".join(table(header, rows) for header, rows in tables if rows)
+
+
+def report_evolved(cases):
+    rate, share = (middle(cases["es-cartpole"]["runs"], key) for key in ("speed", "share"))
+    inside = limit(share >= 0.5, f"{share:.0%} of the time in the environment (target 50%)")
+    (run,) = cases["car-racing"]["runs"]
+    done = f"{run['steps']:,} steps in {run['seconds']} s, with {run['controller']} generations"
+    rows = [["ES, CartPole", f"{rate:,} steps/s, {inside}"], ["WorldModel, CarRacing-v3", done]]
+    return table(["case", "result"], rows)
 
 
 def report_loads(cases):

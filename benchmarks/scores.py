@@ -5,87 +5,38 @@ Each case trains on seeds 0 to 4, and scores the final deterministic policy on f
 
 import argparse
 import importlib
-import itertools
-import math
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import canter
+from benchmarks.measures import (
+    adapting_over_scratch,
+    found_far_end,
+    lead_over_cloning,
+    lead_over_random,
+    mean_return,
+    share_lost,
+    share_solved,
+    with_forecast,
+    with_prediction,
+    worst_partner,
+)
 from benchmarks.records import RESULTS, Results, table
 from benchmarks.speed_job import make_peer
-from benchmarks.tasks import BitFlip, Catch, Chain, Conventions, Cue
+from benchmarks.tasks import (
+    BitFlip,
+    Catch,
+    Chain,
+    Conventions,
+    Cue,
+    Drift,
+    balance,
+    demonstrations,
+    swing_up,
+)
 from canter.api.presets import find_preset
-
-
-def mean_return(model, case, seed):
-    if case.steps:
-        model.learn(case.steps)
-    return canter.evaluate_policy(model, case.env, case.episodes, seed=seed)[0]
-
-
-def share_solved(model, case, seed):
-    """Of episodes that end with `is_success`."""
-    solved = []
-
-    def note(at, _):
-        solved.extend([at["info"]["is_success"]] * bool(at["done"]))
-
-    canter.evaluate_policy(
-        model.learn(case.steps), case.env, case.episodes, callback=note, seed=seed
-    )
-    return fmean(solved)
-
-
-def found_far_end(model, case, seed):
-    """1 if the final policy collects the chain's far reward, and otherwise 0."""
-    rewards = []
-    canter.evaluate_policy(
-        model.learn(case.steps), case.env, 1, callback=lambda at, _: rewards.append(at["reward"])
-    )
-    return float(1 in rewards)
-
-
-def lead_over_random(model, case, seed):
-    """The team's mean return, less that of random agents on the same episodes."""
-    chance = dict.fromkeys(model.policy_mapping, "random")
-    random, _ = canter.evaluate_policy(model, case.env, case.episodes, seed=seed, opponents=chance)
-    return mean_return(model, case, seed) - random
-
-
-def share_lost(model, case, seed):
-    """To a random player, with each side to begin. An illegal move fails the run."""
-    model.learn(case.steps)
-    lost, how = [], {"seed": seed, "by_agent": True, "return_episode_rewards": True}
-    for ours, theirs in itertools.permutations(model.policy_mapping):
-        returns, _ = canter.evaluate_policy(
-            model, case.env, case.episodes // 2, opponents={theirs: "random"}, **how
-        )
-        # PettingZoo ends the game at an illegal move, with -1 for one side and 0 for the other.
-        assert not any(map(sum, zip(*returns.values()))), "an illegal move"
-        lost += [outcome < 0 for outcome in returns[ours]]
-    return fmean(lost)
-
-
-def worst_partner(model, case, seed):
-    model.learn(case.steps)
-    return min(
-        canter.evaluate_policy(model, case.env, case.episodes, seed=seed, partner=partner)[0]
-        for partner in model.partners
-    )
-
-
-def adapting_over_scratch(model, case, seed):
-    """The steps to 0.9 with a fifth partner, as a share of those that a new model needs."""
-
-    def steps_needed(learner):
-        while canter.evaluate_policy(learner, case.env, case.episodes, seed=seed)[0] < 0.9:
-            if learner.num_timesteps >= case.steps:
-                return math.inf
-            learner.learn(learner.n_steps, reset_num_timesteps=False)
-        return learner.num_timesteps
-
-    alone = case._replace(settings={**case.settings, "partners": [4], "marginal_coef": 0})
-    return steps_needed(model.learn(case.steps).adapt(4)) / steps_needed(make_model(alone, seed))
 
 
 class Case(NamedTuple):
@@ -100,6 +51,8 @@ class Case(NamedTuple):
     measure: Any = mean_return
     average: Any = median
     library: str = "canter"
+    data: Any = None  # from the seed to a data set
+    further: tuple = ()  # for each further number of the measure: its name, bound and `control`
 
 
 CUE = {"n_envs": 8, "n_steps": 64, "batch_size": 128, "n_epochs": 4, "learning_rate": 3e-3}
@@ -178,6 +131,32 @@ CONVENTIONS = {
     "ent_coef": 0.05,
 }
 PARTNERS = {**CONVENTIONS, "partners": 4, "marginal_coef": 0.5}
+DRIFT = {
+    "n_episodes": 500,
+    "vae_steps": 1_500,
+    "batch_size": 32,
+    "latent_size": 8,
+    "kl_tolerance": 2.0,
+    "rnn_steps": 3_000,
+    "rnn_size": 32,
+    "learning_rate": 3e-3,
+    "n_envs": 128,
+    "population_size": 48,
+    "episodes_per_candidate": 16,
+    "n_test_episodes": 128,
+    "target_return": 0.95,
+}
+
+
+def expert_cartpole(seed, shuffled=False):
+    data = demonstrations("CartPole-v1", (balance, 20), seed=100 + seed)
+    shuffle = np.random.default_rng(seed).permutation
+    return data | {"actions": shuffle(data["actions"])} if shuffled else data
+
+
+def mostly_random_pendulum(seed):
+    return demonstrations("Pendulum-v1", ("random", 80), (swing_up, 20), seed=100 + seed)
+
 
 # A coin is right in over 60% of 20 episodes one time in eight, so the tasks that count successes
 # play 200.
@@ -188,6 +167,8 @@ _chain = Case("DQN", Chain, 50_000, 0.8, CHAIN, episodes=1, measure=found_far_en
 _partners = Case(
     "PartnerPPO", Conventions, 30_000, 0.9, PARTNERS, False, 200, measure=worst_partner
 )
+_bc = Case("BC", "CartPole-v1", 3_000, 475, {"batch_size": 64}, data=expert_cartpole)
+_drift = Case("WorldModel", Drift, 800_000, 0.8, DRIFT, episodes=200, policy="auto")
 _cheetah = Case("SAC", "HalfCheetah-v5", 100_000, "sbx-sac-halfcheetah")
 CASES = {
     "ppo-cartpole": Case("PPO", "CartPole-v1", 100_000, 475),
@@ -244,12 +225,43 @@ CASES = {
     "partner-ppo": _partners,
     "partner-blind-ppo": Case("PPO", Conventions, 30_000, 0.55, CONVENTIONS, True, 2000),
     "new-partner": _partners._replace(bound=0.99, control=True, measure=adapting_over_scratch),
+    "bc-cartpole": _bc,
+    "bc-shuffled": _bc._replace(
+        data=lambda seed: expert_cartpole(seed, True), bound=100, control=True
+    ),
+    "awac-pendulum": Case(
+        "AWAC",
+        "Pendulum-v1",
+        11_000,
+        -300,
+        measure=lead_over_cloning,
+        data=mostly_random_pendulum,
+        further=(("lead over BC", 300, False),),
+    ),
+    "offpac-cartpole": Case("OffPAC", "CartPole-v1", 300_000, 400),
+    "es-cartpole": Case("ES", "CartPole-v1", 1_000_000, 475),
+    "world-model-drift": _drift._replace(
+        measure=with_prediction, further=(("error over an untrained RNN's", 0.99, True),)
+    ),
+    "no-rnn-drift": _drift._replace(
+        settings={**DRIFT, "use_rnn_state": False, "rnn_steps": 0}, bound=0.5, control=True
+    ),
+    "planning-sac-pendulum": Case(
+        "SAC",
+        "Pendulum-v1",
+        20_000,
+        -250,
+        {"preset": "auto", "plan_horizon": 5, "plan_delta": 0.5},
+        measure=with_forecast,
+        further=(("mean forecast", 2, False), ("delta=0 against no plan", 0.01, True)),
+    ),
 }
 
 
 def make_model(case, seed):
     if case.library == "canter":
         settings = case.settings or {"preset": "auto"}
+        settings = settings | ({"dataset": case.data(seed)} if case.data else {})
         return getattr(canter, case.algorithm)(case.policy, case.env, seed=seed, **settings)
     settings = find_preset(case.algorithm, case.env).settings
     work = {"algorithm": case.algorithm, "env": case.env, "n_envs": settings.pop("n_envs", 1)}
@@ -278,6 +290,21 @@ def report(cases):
         case, scores = CASES[name], [run["score"] for run in cases[name]["runs"]]
         middle, spread = case.average(scores), f"{number(min(scores))} to {number(max(scores))}"
         rows.append([name, f"{case.steps:,}", number(middle), spread, verdict(case, middle, cases)])
+        for index, (label, bound, control) in enumerate(case.further):
+            own = [run["further"][index] for run in cases[name]["runs"]]
+            spread, aim = (
+                f"{number(min(own))} to {number(max(own))}",
+                case._replace(bound=bound, control=control),
+            )
+            rows.append(
+                [
+                    f"{name}: {label}",
+                    "",
+                    number(median(own)),
+                    spread,
+                    verdict(aim, median(own), cases),
+                ]
+            )
     return table(["case", "steps", "score", "range", "target"], rows)
 
 
@@ -296,10 +323,12 @@ def main():
         for seed in arguments.seeds:
             case = CASES[name]
             model = make_model(case, seed)
-            score = case.measure(model, case, seed)
+            score, *further = np.atleast_1d(case.measure(model, case, seed)).tolist()
             if case.library == "canter":
                 model.close()
-            results.add(name, {"seed": seed, "score": score})
+            results.add(
+                name, {"seed": seed, "score": score} | ({"further": further} if further else {})
+            )
     print(report(results.cases))
 
 

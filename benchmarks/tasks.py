@@ -6,6 +6,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+import canter
+
 
 class Cue(gymnasium.Env):
     """A cue is shown once, `delay` steps before the choice. Naming it pays 1.
@@ -161,3 +163,66 @@ class Conventions(gymnasium.Env):
 
     def step(self, action):
         return self.card, float(action == self.expected), True, False, {}
+
+
+class Drift(gymnasium.Env):
+    """16x16 catch. At each step the ball drifts a lane left, a lane right or not at all, round the
+    edges, and one frame does not show which. The action is the paddle's lane, and a catch pays 1.
+
+    The paddle shows only when the ball lands, since a policy with no memory would use it as one.
+    Such a policy then catches a third.
+    """
+
+    LANES, STEPS = 5, 4
+    observation_space = spaces.Box(0, 255, (16, 16, 1), np.uint8)
+    action_space = spaces.Discrete(LANES)
+
+    def observe(self):
+        frame = np.zeros((16, 16, 1), np.uint8)
+        frame[3 * self.t : 3 * self.t + 2, 3 * self.ball : 3 * self.ball + 3] = 255
+        return frame
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.ball, self.drift = divmod(int(self.np_random.integers(3 * self.LANES)), 3)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.ball, self.t = (self.ball + self.drift - 1) % self.LANES, self.t + 1
+        frame, landed = self.observe(), self.t == self.STEPS
+        frame[14:, 3 * action : 3 * action + 3] = 255 * landed
+        return frame, float(landed and self.ball == action), landed, False, {}
+
+
+def balance(observation):
+    """An expert for CartPole."""
+    return int(np.dot(observation, [0.05, 0.3, 3, 1]) > 0)
+
+
+def swing_up(observation):
+    """An expert for Pendulum: it pumps energy in, and near the top holds the pole there."""
+    cos, sin, speed = observation
+    if cos > 0.85:
+        torque = -12 * np.arctan2(sin, cos) - 2.5 * speed
+    else:
+        torque = 2 * (15 * (1 - cos) - speed**2 / 2) * (speed or 1)
+    return np.clip([torque], -2, 2).astype(np.float32)
+
+
+def demonstrations(env, *parts, seed=0):
+    """D4RL's arrays. Each part is a policy and a number of episodes."""
+    episodes = []
+    for index, (policy, count) in enumerate(parts):
+        with canter.Collector(policy, env, seed=len(parts) * seed + index) as collector:
+            collector.start(episodes=count)
+            episodes += collector.wait()
+    columns = {
+        "observations": [each.observations[:-1] for each in episodes],
+        "next_observations": [each.observations[1:] for each in episodes],
+        "actions": [each.actions for each in episodes],
+        "rewards": [each.rewards for each in episodes],
+        "terminals": [each.terminations for each in episodes],
+        "timeouts": [each.truncations for each in episodes],
+    }
+    return {name: np.concatenate(column) for name, column in columns.items()}

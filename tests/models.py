@@ -27,8 +27,26 @@ SMALL["R2D2"] = _REPLAYING | {
     "policy_kwargs": {"net_arch": [], "lstm_hidden_size": 8},
 }
 SMALL["PartnerPPO"] = ON_POLICY["PPO"]
+SMALL["AWAC"] = _REPLAYING | {"cloning_steps": 0, "offline_steps": 0}
+SMALL["OffPAC"] = _REPLAYING | {"batch_size": 2}
+STEPPING = list(SMALL)  # those whose iteration is a rollout and an update
+SMALL["BC"] = {"batch_size": 8, "policy_kwargs": {"net_arch": [16]}}
+SMALL["ES"] = {
+    "n_envs": 4,
+    "episodes_per_generation": 8,
+    "n_test_episodes": 2,
+    "policy_kwargs": {"net_arch": [8]},
+}
+SMALL["WorldModel"] = {
+    **dict.fromkeys(("n_envs", "batch_size", "rnn_batch_size", "latent_size", "rnn_size"), 4),
+    **dict.fromkeys(("episodes_per_candidate", "n_test_episodes", "n_mixtures"), 2),
+    "n_episodes": 6,
+    "vae_steps": 40,
+    "rnn_steps": 40,
+    "population_size": 4,
+}
 ASYNCHRONOUS = (*VTRACE, "ApeX", "R2D2")
-DISCRETE_ONLY = ("DQN", "ApeX", "R2D2")
+DISCRETE_ONLY = ("DQN", "ApeX", "R2D2", "OffPAC")
 CONTINUOUS_ONLY = ("TD3", "DDPG")
 assert SMALL.keys() == ALGORITHMS.keys(), "list every algorithm here"
 WITH_WORKERS = [
@@ -43,8 +61,10 @@ def usual_env(algorithm):
 
 
 def small(env=..., algorithm="PPO", policy=None, **settings):
-    policy = policy or ("auto" if algorithm == "R2D2" else "MlpPolicy")
+    policy = policy or ("auto" if algorithm in ("R2D2", "WorldModel") else "MlpPolicy")
     env = usual_env(algorithm) if env is ... else env
+    if algorithm == "OffPAC" and env == "CartPole-v1":  # so that an episode ends in each rollout
+        settings = {"env_kwargs": {"max_episode_steps": 7}, **settings}
     return getattr(canter, algorithm)(policy, env, **{"seed": 0, **SMALL[algorithm], **settings})
 
 

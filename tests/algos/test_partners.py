@@ -50,9 +50,14 @@ def test_each_slot_is_told_between_episodes_and_returns_are_logged_by_partner():
     assert canter.evaluate_policy(model, Told(), 2, partner="ccc") == (9, 0)
 
 
-def test_an_episode_as_long_as_a_round_of_rollouts_still_meets_every_partner():
-    model = small(lambda: Told(48), "PartnerPPO", **NAMES).learn(144)
-    assert set(model._envs.env.unwrapped.partners) == {"a", "bb", "ccc"}
+@pytest.mark.parametrize(("length", "calls"), [(24, 1), (48, 1), (4, 9)])
+def test_long_episodes_and_short_runs_give_every_partner_its_share(length, calls):
+    model = small(lambda: Told(length), "PartnerPPO", **NAMES)
+    for _ in range(calls):
+        model.learn(144 // calls)
+    assert [
+        model._envs.env.unwrapped.partners.count(x) for x in NAMES["partners"]
+    ] == pytest.approx([48] * 3, abs=4)
 
 
 def test_logits_and_values_add_and_the_penalty_is_the_l1_distance():

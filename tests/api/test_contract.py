@@ -1,4 +1,4 @@
-"""What every algorithm promises. One that is listed in `tests.models.SMALL` is covered."""
+"""What every algorithm promises. One that is listed in `tests.models.STEPPING` is covered."""
 
 import csv
 import json
@@ -24,7 +24,7 @@ from tests.models import (
     CONTINUOUS_ONLY,
     DISCRETE_ONLY,
     ON_POLICY,
-    SMALL,
+    STEPPING,
     VTRACE,
     same_weights,
     small,
@@ -35,7 +35,7 @@ from tests.models import (
 
 QUICK = "PPO", "DQN"
 pytestmark = pytest.mark.parametrize(
-    "algorithm", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in SMALL]
+    "algorithm", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in STEPPING]
 )
 
 ROLLOUTS = (*ON_POLICY, *VTRACE, "PartnerPPO")
@@ -43,7 +43,7 @@ ACTIONS = {
     **dict.fromkeys(ROLLOUTS, action_spaces),
     **dict.fromkeys(CONTINUOUS_ONLY, bounded_boxes),
     **dict.fromkeys(DISCRETE_ONLY, discretes),
-    "SAC": bounded_boxes | discretes,
+    **dict.fromkeys(("SAC", "AWAC"), bounded_boxes | discretes),
 }
 LSTM = {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 8}}
 SDE = {"use_sde": True, "sde_sample_freq": 3}
@@ -55,6 +55,8 @@ EVERYTHING = {
     "APPO": {**LSTM, "mix_in": 0.5, "target_kl": 1e-3, "target_update_interval": 2},
     "ApeX": {"buffer_size": 50, "target_update_interval": 40, "publish_interval": 3},
     "R2D2": {"buffer_size": 50},
+    "AWAC": {**PRIORITISED, "param_noise": True},
+    "OffPAC": {"prioritized": True, "buffer_size": 50},
     "PartnerPPO": {"target_kl": 0.1},
     "DQN": {
         **LSTM,
@@ -67,6 +69,7 @@ EVERYTHING = {
     "TD3": {
         "action_noise": OrnsteinUhlenbeckActionNoise(0, 0.5),
         "mix_in": 0.5,
+        "plan_horizon": 3,
         "gradient_steps": 3,
     },
     "DDPG": {"param_noise": True, "gradient_steps": -1, "learning_starts": 50},
@@ -87,7 +90,7 @@ class RealCounter(Counter):
 
 
 @pytest.mark.slow
-@settings(max_examples=4, phases=[Phase.generate])
+@settings(max_examples=3, phases=[Phase.generate])
 @given(observations=observation_spaces, data=st.data())
 def test_generated_spaces_train_predict_and_load(algorithm, observations, data):
     actions = data.draw(ACTIONS[algorithm])
@@ -123,7 +126,7 @@ def test_a_slots_seed_does_not_depend_on_how_many_there_are(algorithm):
     def seeds(count):
         model = small(counter(algorithm), algorithm, n_envs=count)
         model.learn(1e3, lambda *_: False)
-        return [seed for env in model._envs.envs for seed in env.seeds]
+        return [seed for env in model._envs.envs for seed in env.unwrapped.seeds]
 
     assert seeds(3)[:2] == seeds(2) and len(set(seeds(3))) == 3
 

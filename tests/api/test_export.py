@@ -19,7 +19,7 @@ from canter.nets.layers import ACTIVATIONS
 from canter.nets.onnx_graph import BATCH, Graph
 from canter.nets.onnx_rules import translate
 from tests.environments import InfoMasked, Sampled, box
-from tests.models import SMALL, small
+from tests.models import DISCRETE_ONLY, STEPPING, small
 
 slow = pytest.mark.slow
 CLOSE = {"rtol": 0, "atol": 1e-5, "strict": True}  # strict: in shape and dtype too
@@ -90,9 +90,9 @@ def test_a_vector_policy_gives_what_predict_does():
 
 
 @slow
-@pytest.mark.parametrize("algorithm", SMALL)
+@pytest.mark.parametrize("algorithm", [*STEPPING, "ES"])
 def test_every_algorithm_exports_with_its_statistics_and_no_environment(algorithm):
-    actions = spaces.Discrete(5, start=2) if algorithm == "DQN" else box(2, low=1, high=4)
+    actions = spaces.Discrete(5, start=2) if algorithm in DISCRETE_ONLY else box(2, low=1, high=4)
     env = Sampled(box(3, low=50, high=90, dtype=np.float64), actions)
     model = shaken(small(env, algorithm, normalize=True))
     statistics = model.get_parameters()["normalize"]
@@ -378,6 +378,6 @@ def test_without_onnx_the_error_says_what_to_install(monkeypatch):
 @slow
 def test_the_command_exports_a_run_folder(capsys):
     model = small("Pendulum-v1", "A2C", normalize=True, run_dir="run").learn(32)
-    command.run(Namespace(model="run", out="out/policy"))
+    command.run(Namespace(model="run", out="out/policy", agent=None, partner=None))
     assert capsys.readouterr().out == f"Wrote {Path('out/policy.onnx')}.\n"
     agrees(model, session(Path("out/policy.onnx").read_bytes()))

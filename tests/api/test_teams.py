@@ -270,6 +270,7 @@ def test_the_command_line_trains_resumes_scores_and_exports(capsys):
     assert main(["train", "ppo", env, "--steps", "64", "--max-seconds", "1e-9", *words]) == 0
     assert main(["resume", "r"]) == 2 and main(["resume", "r", "--env", env]) == 0
     assert main(["export", "r", "--agent", "agent_1", "--out", "agent"]) == 0
+    assert main(["video", "r", "--env", env, "--out", "a.gif", "--max-steps", "2"]) == 0
     assert main(["report", "r"]) == main(["train", "--config", "r", "ppo", env]) == 0
     capsys.readouterr()
     assert main(["eval", "r", "--env", env, "--episodes", "1", "--json"]) == 0
@@ -318,6 +319,57 @@ def test_a_released_team_opens_and_learns_on():
 def test_bad_input_is_refused_by_name(env, settings, message):
     with pytest.raises(canter.CanterError, match=message):
         small(env, **settings).learn(16)
+
+
+def test_only_agents_that_learn_act_at_random_while_a_replay_fills():
+    taken = []
+    model = small(Opposites, "DQN", learning_starts=40, frozen="other", **APART)
+    model.learn(
+        48, lambda at, _: taken.append((at["infos"][0]["terminal_observation"], at["actions"]))
+    )
+    for agent, follows in ("other", True), ("same", False):
+        greedy = [model.predict(seen[agent], None, None, True, agent=agent)[0] for seen, _ in taken]
+        assert (greedy[:40] == [actions[agent] for _, actions in taken[:40]]) == follows
+
+
+class Abrupt(Relay):
+    def step(self, action):
+        super().step(action)
+        self.agents = [] if self.t == 5 else self.agents
+
+
+class Generous(Shifts):
+    def step(self, actions):
+        seen, rewards, *rest = super().step(actions)
+        return seen, {"early": 1.0} | rewards, *rest
+
+
+def test_no_reward_is_dropped_in_silence():
+    model = small(Abrupt)
+    assert canter.evaluate_policy(model, Abrupt, 1, by_agent=True)[0] == {"a": 10_110, "b": 1001}
+    with pytest.warns(canter.CanterWarning, match="cut"):
+        assert (
+            canter.evaluate_policy(model, Relay, 1, by_agent=True, max_episode_steps=3)[0]["a"]
+            == 110
+        )
+    with pytest.warns(canter.CanterWarning, match="'early' was paid 1.0"):
+        small(Generous).learn(16)
+
+
+def test_predict_plays_scripts_and_misses_masks_that_came_in_infos():
+    model = small(Relay, policies={"b": "random"}, **APART).learn(16)
+    legal = {"a": [0, 1, 0], "b": [0, 0, 1]}
+    assert model.predict({"a": [0], "b": [0]}, action_masks=legal)[0] == {"a": 1, "b": 2}
+    with pytest.warns(canter.CanterWarning, match="learnt with action masks"):
+        model.predict([0], agent="a")
+    with pytest.raises(canter.CanterError, match="other networks"):
+        model.set_policy("a", small(Relay, policy_kwargs={"activation_fn": "relu"}))
+
+
+def test_lockstep_is_refused_when_the_environment_comes_back_turn_based():
+    small(simple_adversary_v3.parallel_env, "DQN", replay_mode="lockstep").save("team")
+    with pytest.raises(canter.CanterError, match="parallel environment"):
+        canter.load("team", simple_adversary_v3.env)
 
 
 def test_other_agents_than_the_models_are_refused():

@@ -55,6 +55,8 @@ with canter.Collector("random", "CartPole-v1", workers=1, seed=0, backend="ray")
     with canter.Collector("random", "CartPole-v1", seed=0) as near:
         far.start(episodes=3), near.start(episodes=3)
         assert [len(x) for x in far.wait()] == [len(x) for x in near.wait()]
+    with small(algorithm="ES", workers=2, backend="ray") as model:
+        assert same_weights(model.learn(500), small(algorithm="ES").learn(500))
 """
 
 TWO_NODES = """

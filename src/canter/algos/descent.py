@@ -55,5 +55,10 @@ class Descent:
         )
         return found
 
+    def soundness(self) -> Any:
+        """Zero, or NaN if any weight that learns or any of its moments is not finite."""
+        arrays = [self.weights[name] for name in self._optimisers]
+        return 0 * sum(x.sum() for x in (*arrays, *sum(self._moments.values(), ())))
+
     def state(self) -> LearnerState:
         return LearnerState(tuple(self.weights.values()), sum(self._moments.values(), ()))

@@ -1,11 +1,15 @@
 """Settings that several algorithms have, each with its own default."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from canter.core.errors import SettingError
-from canter.core.schedules import Schedule, schedule
+from canter.core.errors import SettingError, SettingTypeError, brief
+from canter.core.records import Progress
+from canter.core.schedules import Schedule, schedule, value_at
 from canter.core.settings import (
+    Absent,
+    Opaque,
     Settings,
     flag,
     limit,
@@ -68,13 +72,51 @@ def policy_kwargs(options: type[PolicyOptions]) -> Any:
     return setting(None, nested(options), "The network and the optimiser.", fixed=True)
 
 
+def dataset() -> Any:
+    def check(name: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return Opaque(value)
+        known = isinstance(value, str | Opaque | Absent | None)
+        if not (known or hasattr(value, "__fspath__") or hasattr(value, "iterate_episodes")):
+            raise SettingTypeError(
+                f"{name} must be a path, a Minari data set or a dict of arrays, not {brief(value)}."
+            )
+        return value
+
+    help = "Demonstrations: a path, a Minari data set, or a dict of D4RL's arrays."
+    return setting(None, check, help, fixed=True)
+
+
+def max_episode_steps() -> Any:
+    return setting(30_000, whole(1), "An episode is cut here.")
+
+
 @dataclass(frozen=True)
-class Config(Settings):
+class Gradual(Settings):
+    """What every algorithm has."""
+
     policy: str = policy(POLICIES)
     learning_rate: Schedule = learning_rate(3e-4)
-    gamma: float = gamma(0.99)
 
     asynchronous = False  # one that is also has max_policy_lag and publish_interval
+
+    def check_slots(self, slots: int) -> None:
+        """Refuse a number of environment copies that these settings cannot work with."""
+
+    def shortfall(self, budget: int, progress: Progress, slots: int) -> str | None:
+        """Why this budget is less than one update needs, if it is."""
+        return None if budget else "(one step), so nothing is learnt. Raise the budget"
+
+    def hyperparameters(self, progress: Progress) -> dict[str, Any]:
+        """The learner's numbers at this point of the run."""
+        hyper = {"learning_rate": value_at("learning_rate", self.learning_rate, progress)}
+        limit = getattr(self, "max_grad_norm", None)
+        return {**hyper, "max_grad_norm": limit} if limit else hyper
+
+
+@dataclass(frozen=True)
+class Config(Gradual):
+    gamma: float = gamma(0.99)
 
     def __post_init__(self) -> None:
         super().__post_init__()

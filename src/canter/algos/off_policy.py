@@ -14,7 +14,17 @@ from jax import Array
 from canter.algos.bundle import Bundled, Hyper
 from canter.algos.descent import Descent
 from canter.core.protocols import LearnerState, Outcome
-from canter.core.records import CLIP, Arrays, Collect, Done, Params, Progress, Replayed, Update
+from canter.core.records import (
+    CLIP,
+    Arrays,
+    Chunk,
+    Collect,
+    Done,
+    Params,
+    Progress,
+    Replayed,
+    Update,
+)
 from canter.core.schedules import value_at
 from canter.data.replay import Replay
 from canter.data.ring import Shape
@@ -61,6 +71,8 @@ class Rule(Protocol):
 class OffPolicy:
     """An `Algorithm`, assembled from a config and a rule."""
 
+    has_env = True  # or else every step of the budget is an offline one
+
     def __init__(self, config: Any, rule: Rule, devices: Devices) -> None:
         """`config` is a `ReplayConfig`."""
         self.config, self._devices = config, devices
@@ -71,6 +83,7 @@ class OffPolicy:
             getattr(config, "action_noise", None),
             param_noise=bool(config.param_noise),
             keep_state=config.recurrent and config.stored_state,
+            keep_chances=config.keeps_chances,
             appraise=config.appraisal is not None,
         )
         packings = dict(rule.packings)
@@ -105,12 +118,33 @@ class OffPolicy:
         """For `predict`: as training last had it, and none before any training."""
         return self.config.epsilon(progress) if progress.budget else 0.0
 
+    def is_offline(self, progress: Progress) -> bool:
+        return not self.has_env or (
+            self.config.offline_left(progress) > 0 and not progress.collecting
+        )
+
+    def plays_within(self, progress: Progress) -> bool:
+        """Whether the budget goes beyond the offline updates."""
+        offline = max(self.config.offline_left(progress), 0)
+        return self.has_env and (not offline or progress.budget - progress.steps > offline)
+
+    def recorded(self, chunk: Chunk) -> Chunk:
+        """With extras for steps that no policy of ours took: no state, and a probability of 1."""
+        config, shape = self.config, chunk.reward.shape
+        state = self.policy.initial_state(1) if config.recurrent and config.stored_state else ()
+        shapes = [*(part.shape[1:] for part in state), *[()] * config.keeps_chances]
+        return chunk._replace(extras=tuple(np.zeros((*shape, *x), np.float32) for x in shapes))
+
     def next(self, progress: Progress) -> Collect | Update | Done:
         config = self.config
         if progress.due:
             return self._next_update(progress)
         if progress.spent:
             return Done()
+        if self.is_offline(progress):
+            left = config.offline_left(progress) if self.has_env else _BLOCK
+            count = min(left, progress.budget - progress.steps)
+            return self._block(progress, count, _BLOCK)._replace(last=True, offline=True)
         episodes, lacking = config.episodes, config.learning_starts - progress.stored
         job = Collect(
             _EPISODE_CHUNK if episodes else config.train_freq,
@@ -145,6 +179,10 @@ class OffPolicy:
         usual = total
         if config.gradient_steps < 0:
             usual = _BLOCK if config.episodes else 1 << (total - 1).bit_length()
+        return self._block(progress, left, usual)
+
+    def _block(self, progress: Progress, left: int, usual: int) -> Update:
+        config = self.config
         most = 1 if self.policy.heavy else _PRIORITISED_BLOCK if config.prioritized else _BLOCK
         block = min(usual, most, _ADAPT_EVERY if config.param_noise else most)
         beta = (

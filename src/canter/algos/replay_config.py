@@ -9,7 +9,7 @@ from canter.algos import fields
 from canter.core.action_noise import check_action_noise
 from canter.core.errors import SettingError, SettingTypeError, brief
 from canter.core.records import Appraisal, Collect, Progress
-from canter.core.schedules import LinearSchedule, Schedule, schedule, value_at
+from canter.core.schedules import LinearSchedule, Schedule, schedule
 from canter.core.settings import (
     Settings,
     flag,
@@ -43,6 +43,10 @@ def train_freq(default: int) -> Any:
         return whole(1)(name, value[0]) if unit == "step" else (whole(1)(name, value[0]), unit)
 
     return setting(default, check, "Steps in each copy between updates, or `(n, 'episode')`.")
+
+
+def buffer_size(default: int) -> Any:
+    return setting(default, whole(1), "Steps that the replay holds.", fixed=True)
 
 
 def learning_starts(default: int) -> Any:
@@ -131,7 +135,7 @@ class BufferOptions(Settings):
 
 @dataclass(frozen=True)
 class ReplayConfig(fields.Config):
-    buffer_size: int = setting(1_000_000, whole(1), "Steps that the replay holds.", fixed=True)
+    buffer_size: int = buffer_size(1_000_000)
     learning_starts: int = learning_starts(100)
     prefill: Any = setting(
         None,
@@ -140,6 +144,7 @@ class ReplayConfig(fields.Config):
         "random actions.",
         fixed=True,
     )
+    dataset: Any = fields.dataset()
     batch_size: int = fields.batch_size(256)
     tau: float = tau(0.005)
     train_freq: int | tuple[int, str] = train_freq(1)
@@ -186,8 +191,12 @@ class ReplayConfig(fields.Config):
         0.1, real(0, above=True), "The perturbation's first deviation.", fixed=True
     )
 
+    keeps_chances = False  # the replay has each action's log-probability
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.dataset is not None:
+            self.replay_buffer_kwargs.refuse(["copy_info_dict"], "dataset=None")
         if not self.prioritized:
             self.refuse(("priority_alpha", "priority_beta", "priority_eps"), "prioritized=True")
         if not self.param_noise:
@@ -237,12 +246,9 @@ class ReplayConfig(fields.Config):
             "learnt. Raise the budget, or lower learning_starts"
         )
 
-    def hyperparameters(self, progress: Progress) -> dict[str, float]:
-        """The learner's numbers at this point of the run."""
-        hyper = {"learning_rate": value_at("learning_rate", self.learning_rate, progress)}
-        if self.max_grad_norm:
-            hyper["max_grad_norm"] = self.max_grad_norm
-        return hyper
+    def offline_left(self, progress: Progress) -> int:
+        """Gradient steps that are still to come before any step is collected."""
+        return 0
 
     def epsilon(self, progress: Progress) -> float:
         """The share of random actions."""

@@ -16,6 +16,7 @@ from jax import Array
 
 from canter.algos import fields, replay_config
 from canter.algos.bundle import Hyper
+from canter.algos.commitment import Committing, committed
 from canter.algos.descent import Descent
 from canter.algos.off_policy import SKIPPED, Minibatch, OffPolicy
 from canter.core import seeds
@@ -54,7 +55,7 @@ def _first_temperature(value: str) -> float:
 
 
 @dataclass(frozen=True)
-class SACConfig(replay_config.ReplayConfig):
+class SACConfig(Committing):
     policy: str = fields.policy(FEED_FORWARD)
     action_noise: Any = replay_config.action_noise()
     ent_coef: float | str = setting(
@@ -253,7 +254,7 @@ def assemble(
     else:
         size = count_continuous(actions, "SAC", ", or a Discrete")
         head = functools.partial(SquashedHead, options=options, sde=config.use_sde)
-    policy = ActorPolicy(
+    policy = config.policy_class(
         config.policy,
         Inputs(observations, normalize, options.normalize_images),
         actions,
@@ -265,4 +266,4 @@ def assemble(
         atoms=options.n_quantiles or 1,
         norm=bool(config.param_noise),
     )
-    return OffPolicy(config, SoftActorCritic(config, policy), devices)
+    return OffPolicy(config, committed(config, SoftActorCritic(config, policy), seed), devices)

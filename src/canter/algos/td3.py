@@ -9,6 +9,7 @@ from jax import Array
 
 from canter.algos import fields, replay_config
 from canter.algos.bundle import Hyper
+from canter.algos.commitment import Committing, committed
 from canter.algos.descent import Descent
 from canter.algos.off_policy import SKIPPED, Minibatch, OffPolicy
 from canter.core import seeds
@@ -24,7 +25,7 @@ from canter.ops.devices import Devices
 
 
 @dataclass(frozen=True)
-class DDPGConfig(replay_config.ReplayConfig):
+class DDPGConfig(Committing):
     policy: str = fields.policy(FEED_FORWARD)
     learning_rate: Schedule = fields.learning_rate(1e-3)
     action_noise: Any = replay_config.action_noise()
@@ -118,7 +119,7 @@ def assemble(
     devices: Devices,
 ) -> OffPolicy:
     options = config.policy_kwargs
-    policy = ActorPolicy(
+    policy = config.policy_class(
         config.policy,
         Inputs(observations, normalize, options.normalize_images),
         actions,
@@ -130,4 +131,6 @@ def assemble(
         atoms=1,
         norm=bool(config.param_noise),
     )
-    return OffPolicy(config, DeterministicPolicyGradient(config, policy), devices)
+    return OffPolicy(
+        config, committed(config, DeterministicPolicyGradient(config, policy), seed), devices
+    )

@@ -133,8 +133,7 @@ class VTrace:
             _, terms = descent.minimise(
                 "net", lambda w: self.objective(params._replace(weights=w), batch, hyper), hyper
             )
-            after = descent.state()
-            return after, jnp.append(terms, sum(x.sum() for x in (after[0][0], *after[1])) * 0)
+            return descent.state(), jnp.append(terms, descent.soundness())
 
         if len(indices) > 1:
             return jax.lax.scan(step, state, indices)

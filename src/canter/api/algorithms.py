@@ -2,10 +2,27 @@
 
 from typing import Any
 
-from canter.algos import a2c, apex, appo, dqn, impala, partner_ppo, ppo, sac, td3
+from canter.algos import (
+    a2c,
+    apex,
+    appo,
+    awac,
+    bc,
+    dqn,
+    es,
+    impala,
+    offpac,
+    partner_ppo,
+    ppo,
+    sac,
+    td3,
+    world_model,
+)
 from canter.api.arguments import Arguments
+from canter.api.evolved import DreamingModel, StrategyModel
 from canter.api.families import OffPolicyModel, OnPolicyModel, StochasticModel, VTraceModel
 from canter.api.model import ALGORITHMS, Model
+from canter.api.offline import AdvantageModel, CloningModel
 from canter.api.partner_model import PartnerModel
 from canter.api.saving import SavedModel
 
@@ -152,6 +169,48 @@ class PartnerPPO(PartnerModel):
     _arguments = Arguments("PartnerPPO", partner_ppo.PartnerPPOConfig, "")
     _assemble = staticmethod(partner_ppo.assemble)
     _log_interval = 1
+
+
+@_public
+class BC(CloningModel):
+    """Behaviour cloning. In place of `env` it takes `observation_space` and `action_space`, or a
+    Minari data set's own."""
+
+    _arguments = Arguments("BC", bc.BCConfig, "")
+    _assemble = staticmethod(bc.Cloning)
+
+
+@_public
+class AWAC(AdvantageModel):
+    """Advantage-weighted actor-critic: offline on demonstrations, and then online. With no `env`,
+    as for `BC`, it stays offline."""
+
+    _arguments = Arguments("AWAC", awac.AWACConfig, "")
+    _assemble = staticmethod(awac.assemble)
+
+
+@_public
+class OffPAC(OffPolicyModel, StochasticModel):
+    """An off-policy actor-critic on whole episodes, with a Retrace critic."""
+
+    _arguments = Arguments("OffPAC", offpac.OffPACConfig, "")
+    _assemble = staticmethod(offpac.assemble)
+
+
+@_public
+class ES(StrategyModel):
+    """Evolution strategies, with mirrored perturbations and centred ranks."""
+
+    _arguments = Arguments("ES", es.ESConfig, "")
+    _assemble = staticmethod(es.Evolution)
+
+
+@_public
+class WorldModel(DreamingModel):
+    """A VAE and a mixture-density RNN of the environment, and a controller evolved on them."""
+
+    _arguments = Arguments("WorldModel", world_model.WorldModelConfig, "")
+    _assemble = staticmethod(world_model.WorldModelling)
 
 
 def load(path: Any, env: Any = None, **overrides: Any) -> Model:

@@ -11,6 +11,7 @@ from canter.api import run_record
 from canter.api.saving import model_state, replay_state
 from canter.core.errors import CanterError, StorageError, warn
 from canter.core.records import State
+from canter.report.pictures import write_pictures
 from canter.run import archive
 from canter.run.folder import RunFolder
 
@@ -89,6 +90,9 @@ class Checkpoints:
         with self._session.phases.timing("saving"):
             archive.write(self._folder.model, model_state(self._model))
             self._model._announce(self._folder.model, "final")
+            if pictures := self._model._pictures():
+                with _going_on():
+                    write_pictures(self._folder.path, pictures)
         self._offer_by_training()
         if finished:
             with _going_on():

@@ -174,7 +174,7 @@ def _round(
             returns[i] += chunk.reward.item(0, i)
             lengths[i] += 1
             if i in ended or lengths[i] >= cap:
-                played.append(ended.get(i) or Episode(i, returns[i], lengths[i], None))
+                played.append(ended.get(i) or envs.cut_short(i, returns[i], lengths[i]))
                 returns[i], lengths[i], owed[i], cut = 0.0, 0, owed[i] - 1, cut + (i not in ended)
                 if not owed[i] or i not in ended:
                     playing.remove(i)

@@ -23,6 +23,7 @@ from canter.envs.slots import Slots
 from canter.envs.statistics import NORMALISERS
 from canter.envs.stepping import Envs
 from canter.run import archive
+from canter.run.datasets import read_dataset
 from canter.run.folder import check_path
 from canter.run.memory import check_replay_fits
 from canter.run.shards import LocalShard, RemoteShards
@@ -111,6 +112,8 @@ class OffPolicyModel(Model):
                     f"Hindsight needs {envs.name} to have compute_reward(achieved_goal, "
                     "desired_goal, info), working on batches. Add that method."
                 )
+        if self.dataset is not None:
+            self._fill_from(self.dataset, envs.count)
         if (prefill := self._algorithm.config.prefill) is not None:
             if isinstance(envs, Envs):
                 self._trainer.script = prefill_script(prefill, envs)
@@ -118,6 +121,17 @@ class OffPolicyModel(Model):
                 raise SettingError("With workers, give prefill the model's saved path.")
             elif isinstance(envs, Workers):
                 envs.make_script = functools.partial(prefill_script, prefill)
+
+    def _fill_from(self, source: Any, slots: int) -> None:
+        dataset, trainer = read_dataset(source, self._observations, self._actions), self._trainer
+        if dataset.steps > self.buffer_size // slots * slots:
+            raise SettingError(
+                f"The data set has {dataset.steps:,} steps, and buffer_size={self.buffer_size:,} "
+                "would lose some. Raise it."
+            )
+        for chunk in dataset.chunks(slots):
+            trainer.store.add(self._algorithm.recorded(chunk))
+        trainer.fit_statistics(dataset.chunks(1), self.gamma)
 
     def predict_q_values(
         self,

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 import canter
 from canter.algos.team import Member, Team, obeys_masks
 from canter.api import stored_settings
@@ -13,16 +15,18 @@ from canter.api.settings import RunSettings
 from canter.core import seeds
 from canter.core.errors import SettingError, SpaceError, brief, suggestion
 from canter.core.records import State
-from canter.core.roster import Agent, Roster, Seats
+from canter.core.roster import Agent, Roster, Seats, mask_size
 from canter.core.spaces import Layout, space_from_state, space_to_state
 from canter.data.normaliser import Normaliser
-from canter.envs.joint import is_script
+from canter.envs.actions import random_members
+from canter.envs.joint import is_script, offered_mask
 from canter.ops.devices import Devices
 
 if TYPE_CHECKING:
     from canter.api.model import Model
 
-_ALONE = ("prefill", "replay_buffer_class", "replay_shards")
+_MEANING = ("activation_fn", "features_extractor_class", "normalize_images", "squash_output")
+_ALONE = ("prefill", "replay_buffer_class", "replay_shards", "dataset", "plan_horizon")
 
 
 class Source(NamedTuple):
@@ -68,6 +72,13 @@ def read_source(given: Any, name: str) -> Source:
     }
     recipe = lineup.loaded.get(wanted) or recipe | {"seed": lineup.seeds[wanted], "state": state}
     return Source(recipe, own, seats.kind.observations, seats.kind.actions)
+
+
+def _structure(source: Source) -> Any:
+    """What weights depend on for their meaning."""
+    settings, names = source.recipe["settings"], [list(x) for x in renamed(source, "").values()]
+    options = settings.get("policy_kwargs", {})
+    return names, settings.get("value_rescaling"), [options.get(name) for name in _MEANING]
 
 
 def renamed(source: Source, name: str) -> Parameters:
@@ -155,14 +166,32 @@ class Lineup:
         is_own = isinstance(source, str) and source in members
         found = read_source((model, source) if is_own else source, name)
         self.check_fits(found, name)
-        ours, theirs = (renamed(x, name) for x in (read_source((model, name), name), found))
-        if [list(group) for group in ours.values()] != [list(group) for group in theirs.values()]:
+        if _structure(read_source((model, name), name)) != _structure(found):
             raise SettingError(
                 f"The policy {name!r} has other networks, or another normalize, than "
                 f"{brief(source)}. To play against that one, build the model with "
                 f"policies={{{name!r}: ...}}."
             )
-        return theirs
+        return renamed(found, name)
+
+    @property
+    def bystanders(self) -> set[Agent]:
+        """The agents whose policies do not learn."""
+        return {a for x in self.team.members.values() if not x.learns for a in x.seats.agents}
+
+    def scripted_action(self, agent: Agent, seen: Any, mask: Any, generator: Any) -> Any:
+        """None for an agent that has networks."""
+        script, actions = (
+            self._run.policies.get(self.mapping[agent]),
+            self.roster.kind_of[agent].actions,
+        )
+        if not is_script(script):
+            return None
+        if callable(script):
+            return script(seen)
+        mask = offered_mask(seen, {}) if mask is None else mask
+        legal = None if mask is None else np.ravel(mask)[None, -mask_size(actions) :] > 0
+        return actions.member(random_members(actions, legal, [generator]), 0)
 
     def is_by_agent(self, observation: Any) -> bool:
         return isinstance(observation, Mapping) and observation.keys() <= self.mapping.keys()
@@ -213,7 +242,11 @@ def predict_each(
     for agent, seen in observations.items():
         state, first, masks = (x.get(agent) if isinstance(x, Mapping) else x for x in given)
         who: Any = {"action_masks": masks, "agent": agent, "partner": partner}
-        actions[agent], states[agent] = model.predict(seen, state, first, deterministic, **who)
+        assert model._lineup is not None
+        action = model._lineup.scripted_action(agent, seen, masks, model._predictor._generator)
+        if action is None:
+            action, states[agent] = model.predict(seen, state, first, deterministic, **who)
+        actions[agent] = action
     return actions, {agent: x for agent, x in states.items() if x is not None} or None
 
 
@@ -229,7 +262,9 @@ def _rebuilt(recipe: Mapping[str, Any]) -> Any:
 
     cls = ALGORITHMS[recipe["algorithm"]]
     values = {
-        k: x for k, x in stored_settings.restore(recipe["settings"]).items() if k != "prefill"
+        k: x
+        for k, x in stored_settings.restore(recipe["settings"]).items()
+        if k not in ("prefill", "dataset")
     }
     state = recipe["state"] and Layout(space_from_state(recipe["state"]), "state")
     return cls, cls._arguments.split(values)[0], recipe["seed"], recipe["normalize"], state
@@ -242,6 +277,14 @@ def _check(config: Any) -> None:
             "PettingZoo's masks are obeyed wherever they are offered. Remove use_masking."
         )
     replays = hasattr(config, "replay_mode")
+    if (
+        not hasattr(config, "gamma")
+        or hasattr(config, "offline_steps")
+        or hasattr(config, "retrace_lambda")
+    ):
+        raise SettingError(
+            "This algorithm trains one agent. For several, use PPO, APPO, DQN or SAC."
+        )
     if replays and (config.asynchronous or getattr(config, "sequence_length", 1) == "episode"):
         raise SettingError(
             "With several agents, a replay is synchronous and its sequences have a length in "

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -13,6 +14,7 @@ from canter.api.arguments import Arguments
 from canter.api.evaluator import Evaluator
 from canter.api.learn_options import LearnOptions
 from canter.api.lineup import Lineup, predict_each, refuse_team_settings, renamed
+from canter.api.opening import open_envs
 from canter.api.prediction import Predictor, Query
 from canter.api.saving import Parked, SavedModel, save_model
 from canter.api.session import Session
@@ -32,7 +34,7 @@ from canter.core.settings import Settings, flag, refuse_unknown
 from canter.core.spaces import Layout
 from canter.data.normaliser import Normaliser
 from canter.data.ring import Shape
-from canter.envs.make import describing_id, make_envs
+from canter.envs.make import describing_id
 from canter.envs.slots import Slots, closed_on_failure
 from canter.ops.devices import Devices
 from canter.report.episodes import RecentEpisodes
@@ -40,8 +42,9 @@ from canter.report.logger import Logger
 from canter.run import runtime
 from canter.run.asynchronous import AsynchronousTrainer
 from canter.run.folder import RunFolder
-from canter.run.scripts import at_random
+from canter.run.scripts import at_random, random_script
 from canter.run.trainer import Trainer
+from canter.run.worker import Worker
 from canter.run.workers import Workers
 
 _UNSET: Any = object()
@@ -55,6 +58,8 @@ class Model:
     _assemble: ClassVar[Callable[..., Any]]
     _log_interval: ClassVar[int]
     _step_locals: ClassVar[type[StepLocals]] = StepLocals
+    _loop: ClassVar[type[Trainer]] = Trainer
+    _worker: ClassVar[type] = Worker
     _lineup: Lineup | None
     _logs_by_episodes: ClassVar[bool] = False  # as SB3's off-policy algorithms do
 
@@ -64,7 +69,7 @@ class Model:
     def _start(
         self, config: Any, run: RunSettings, env: Any, network_seed: int | None = None
     ) -> None:
-        envs = _open(env, config, run)
+        envs = self._open(env, config, run)
         self._held = contextlib.ExitStack()  # further workers, which end with the environments'
         with closed_on_failure(envs), closed_on_failure(self._held):
             self._lineup = lineup = Lineup(envs.traits.roster, run) if envs.traits.roster else None
@@ -72,6 +77,14 @@ class Model:
             self._use(env, envs)
             for name, source in lineup.sources.items() if lineup else ():
                 self.set_parameters(renamed(source, name), exact_match=False)
+
+    @classmethod
+    def _open(cls, env: Any, config: Any, run: RunSettings) -> Slots:
+        return open_envs(env, config, run, cls._worker)
+
+    @classmethod
+    def _without_env(cls, config: Any, observation_space: Any, action_space: Any) -> Any:
+        """What a loaded model can learn on all the same."""
 
     def _build(
         self,
@@ -103,12 +116,16 @@ class Model:
             how = {"seed": self._network_seed, "normalize": run.normalize, "devices": devices}
             algorithm = type(self)._assemble(config, observations, actions, **how)
             normaliser = Normaliser(algorithm.policy.inputs.shapes) if run.normalize else None
-        self._algorithm, script = algorithm, at_random(actions, lineup.roster if lineup else None)
+        self._algorithm, script = algorithm, at_random(actions)
+        if lineup:
+            script = at_random(actions, lineup.roster, lineup.bystanders)
+            if isinstance(envs, Workers):
+                envs.make_script = functools.partial(random_script, kept=lineup.bystanders)
         store: Any = Parked()
         if envs:
             shape = Shape(observations, actions, envs.count, envs.traits.stacking)
             store = self._make_store(shape, envs)
-        loop = AsynchronousTrainer if config.asynchronous else Trainer
+        loop = AsynchronousTrainer if config.asynchronous else self._loop
         self._trainer = loop(algorithm, store, normaliser, script, seed, devices)
         self._predictor = Predictor(self._trainer, observations, actions)
         self._episodes = RecentEpisodes(run.stats_window_size, run.info_keys)
@@ -143,8 +160,8 @@ class Model:
             raise SpaceError(f"{envs.name} has several agents, and the model was made for one.")
 
     def _use(self, source: Any, envs: Slots) -> None:
-        self._source, self._envs = source, envs
-        self._env_id = describing_id(source)
+        self._source, self._envs = None if source is envs else source, envs
+        self._env_id = self._env_id if source is envs else describing_id(source)
         self._constants = envs.traits.constants
         self._run = dataclasses.replace(self._run, n_envs=envs.count)
 
@@ -184,11 +201,15 @@ class Model:
         config, run = saved.settings(cls._arguments, env, overrides)
         model = cls.__new__(cls)
         model._held = contextlib.ExitStack()
-        envs = None if env is None else _open(env, config, run)
+        if env is None:
+            env = cls._without_env(config, saved.observations.space, saved.actions.space)
+        envs = None if env is None else cls._open(env, config, run)
         with closed_on_failure(envs), closed_on_failure(model._held):
             model._lineup = saved.lineup(run)
             if envs:
                 model._check_agents(envs)
+                if model._lineup and envs.traits.roster:  # it may come in its other form
+                    model._lineup.roster.in_turns = envs.traits.roster.in_turns
                 envs.check_spaces(saved.observations, saved.actions, exactly=True)
             with saved.bounding_networks():
                 spaces = saved.observations, saved.actions
@@ -310,9 +331,10 @@ class Model:
         return self._envs
 
     def _note_masks(self, envs: Slots) -> None:
-        if self._masked and not envs.masked and envs.use_masking is None:
+        masked = envs.masked or bool(self._lineup and envs.find_method("masks_in_infos")())
+        if self._masked and not masked and envs.use_masking is None:
             warn(f"This model learnt with action masks, and {envs.name} offers none.")
-        self._masked = envs.masked
+        self._masked = masked and envs.use_masking is not False
 
     def predict(
         self,
@@ -369,7 +391,7 @@ class Model:
     def _query(
         self, seat: Predictor, observation: Any, state: Any, episode_start: Any, masks: Any
     ) -> Query:
-        if self._masked and masks is None:
+        if self._masked and masks is None and (seat.finds_masks or not self._lineup):
             warn(
                 "This model learnt with action masks, and without them may pick an illegal "
                 "action. Pass action_masks=..."
@@ -431,6 +453,10 @@ class Model:
     def logger(self) -> Logger:
         return self._logger
 
+    def _pictures(self) -> dict[str, Any]:
+        """Rows of frames, for the report."""
+        return {}
+
     def _gauges(self) -> dict[str, float]:
         """For each row of the log, whether or not there was an update."""
         envs = self._envs
@@ -474,27 +500,3 @@ def _copied(value: Any) -> Any:
     if type(value) is dict:
         return {key: _copied(item) for key, item in value.items()}
     return [_copied(item) for item in value] if type(value) is list else value
-
-
-def _open(env: Any, config: Any, run: RunSettings) -> Slots:
-    envs: Slots
-    if config.asynchronous and run.workers and (run.n_envs or 0) % run.workers:
-        raise SettingError(
-            f"In asynchronous learning every worker has equally many copies. Make n_envs="
-            f"{run.n_envs} a multiple of workers={run.workers}."
-        )
-    if getattr(config, "replay_shards", 0) > run.workers:
-        raise SettingError(
-            f"replay_shards={config.replay_shards} needs at least as many workers, since each "
-            "worker's steps stay in one shard."
-        )
-    if run.workers:
-        envs = Workers(env, run.recipe(config), run.workers, run.where())
-    else:
-        envs = make_envs(env, run.recipe(config))
-    envs.use_masking, envs.info_keys = getattr(config, "use_masking", None), run.info_keys
-    with closed_on_failure(envs):
-        if run.normalize and "VecNormalize" in envs.traits.classes:
-            raise SettingError("normalize=True would normalise a VecNormalize again. Use one.")
-        config.check_slots(envs.count)
-    return envs

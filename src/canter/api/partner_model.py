@@ -63,4 +63,5 @@ class PartnerModel(OnPolicyModel):
         model.set_parameters(arrays, exact_match=False)
         if self._envs and model._envs and self._envs.identities() & model._envs.identities():
             self._trainer.leave_episodes()
+            model._envs.env.midway = self._envs.env.midway  # type: ignore[attr-defined]
         return model

@@ -67,6 +67,8 @@ class Predictor:
     def read(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> Query:
         if masks is None and self.finds_masks:
             masks = offered_mask(observation, {})
+            if isinstance(masks, np.ndarray) and masks.ndim:  # the newest of any stacked frames
+                masks = masks[..., -self._masks.size :]
         try:
             return self._read(observation, state, episode_start, masks)
         except (SpaceError, NonFiniteError) as error:

@@ -55,7 +55,9 @@ def finish(run_dir: Any, env: Any, objects: dict[str, Any]) -> tuple[Model, bool
         given = objects if done else _with_objects(saved, values, objects)
         options = {name: x for name, x in given.items() if name in LearnOptions.fields()}
         settings = {name: x for name, x in given.items() if name not in options}
-        remade = env is None and not done
+        # A run that steps no environment needs one only to evaluate in.
+        unplayed = run.get("offline") and not (saved.env_id and options.get("eval_freq"))
+        remade = env is None and not done and not unplayed
         model = Model._open_saved(
             saved, _saved_env(saved, run_dir) if remade else env, settings, folder
         )
@@ -99,6 +101,8 @@ def _with_objects(saved: SavedModel, values: dict[str, Any], objects: dict[str, 
                     "changed the training, the run will differ: pass callback=... to resume."
                 )
                 values[name] = None
+            elif name == "dataset" and progress["stored"]:
+                values[name] = None  # it is in the replay
             elif name == "prefill" and progress["stored"] >= saved.values["learning_starts"]:
                 values[name] = None  # its work is done
             else:
@@ -144,5 +148,5 @@ def _say_what_differs(model: Model, then: dict[str, Any], episodes: Any) -> None
         warn(f"This resume may not be exact to the last bit: {changes}.")
     if not model.replay_episodes:
         warn("With replay_episodes=False new episodes start, so this resume is not exact.")
-    elif episodes is None:
+    elif episodes is None and model._trainer.progress.lifetime:
         warn("The running episodes ended with their processes, so this resume is not exact.")

@@ -15,11 +15,13 @@ from canter.api.saving import LOCAL
 from canter.core.records import State
 from canter.core.shell import command_line
 from canter.envs.make import describing_id
+from canter.envs.stepping import Envs
+from canter.run.workers import Workers
 
 if TYPE_CHECKING:
     from canter.api.model import Model
 
-PATHS = ("tensorboard_log", "prefill", "eval_log_path")
+PATHS = ("tensorboard_log", "prefill", "dataset", "eval_log_path")
 
 
 def describe(model: "Model", options: LearnOptions) -> State:
@@ -32,6 +34,8 @@ def describe(model: "Model", options: LearnOptions) -> State:
     return {
         "values": stored_settings.store(values, tables=False),
         "machine": machine(model),
+        "offline": not isinstance(model._envs, Envs | Workers)
+        or not getattr(model._algorithm, "plays", True),
         "constants": model._constants,
     }
 

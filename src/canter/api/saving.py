@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 # These belong to the machine that saved. A file must not choose what a later run opens.
 LOCAL = (
     *("device", "run_dir", "checkpoint_freq", "keep_checkpoints"),
-    *("tensorboard_log", "loggers", "prefill", "n_devices", "backend", "ray_address"),
+    *("tensorboard_log", "loggers", "prefill", "dataset", "n_devices", "backend", "ray_address"),
 )
 # The saved arrays have no meaning under other values of these.
 _STRUCTURAL = (
@@ -49,6 +49,7 @@ _STRUCTURAL = (
     "central_critic",
 )
 _OF_WORKERS = ("step_timeout", "max_restarts", "replay_shards")
+_NEEDED = ("features_extractor_class", "features_extractor_kwargs", "activation_fn")
 _FREE_OPTIONS = ("optimizer_kwargs", "features_extractor_kwargs")
 
 
@@ -172,9 +173,9 @@ class SavedModel:
             saved["env_kwargs"] = {}  # the new ones replace them, and do not add to them
         config, run = arguments.split(stored_settings.with_overrides(saved, overrides))
         self._refuse_changes(before, (config, run))
-        options = config.policy_kwargs
-        needed = [options.features_extractor_class, options.features_extractor_kwargs]
-        needed += [options.activation_fn, *(() if env is None else (run.wrappers, run.env_kwargs))]
+        options = _options(config)
+        needed = [options.get(name) for name in _NEEDED]
+        needed += [] if env is None else [run.wrappers, run.env_kwargs]
         for lacking in stored_settings.absent(needed):
             lacking()
         return config, run
@@ -182,7 +183,7 @@ class SavedModel:
     @staticmethod
     def _refuse_changes(before: tuple[Any, Any], after: tuple[Any, Any]) -> None:
         def structure(config: Any, run: RunSettings) -> dict[str, Any]:
-            values, options = config.values() | run.values(), config.policy_kwargs.values()
+            values, options = config.values() | run.values(), _options(config)
             kept = {name: values[name] for name in _STRUCTURAL if name in values}
             return kept | {name: options[name] for name in options if name not in _FREE_OPTIONS}
 
@@ -201,7 +202,7 @@ class SavedModel:
     def fill(self, model: "Model") -> None:
         """Give a model that was just built all that the saved one had learnt and counted."""
         state, trainer = self.state, model._trainer
-        lacks_optimiser = any(stored_settings.absent(model._settings()["policy_kwargs"]))
+        lacks_optimiser = any(stored_settings.absent(model._settings().get("policy_kwargs")))
         with self.reading():
             if lacks_optimiser:  # then the model can predict and be saved, but cannot learn
                 trainer.optimiser = tuple(self.parameters["policy.optimizer"].values())
@@ -220,7 +221,12 @@ class SavedModel:
             model._masked = bool(state["masked"])
             if "replay" in state:
                 trainer.store.set_contents(state["replay"])  # type: ignore[attr-defined]
-        recast = "frozen", "active_partners", "replay_mode"  # the running episodes are not theirs
+        recast = (
+            "frozen",
+            "active_partners",
+            "replay_mode",
+            "plan_horizon",
+        )  # which episodes depend on
         if any(model._settings().get(x) != self.values[x] for x in recast if x in self.values):
             trainer.leave_episodes()
         if reseeded:  # then every random number comes from the new seed
@@ -250,6 +256,10 @@ class SavedModel:
             return
         if self.state["trainer"]["progress"]["stored"]:
             model._inexact = "the model was saved without its replay, which must fill again first"
+
+
+def _options(config: Any) -> dict[str, Any]:
+    return config.policy_kwargs.values() if hasattr(config, "policy_kwargs") else {}
 
 
 def newest_checkpoint(folder: RunFolder) -> SavedModel:

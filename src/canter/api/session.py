@@ -19,6 +19,7 @@ from canter.envs.slots import Slots
 from canter.report.log_files import plain_value
 from canter.report.phases import Phases
 from canter.run.collector import Watch
+from canter.run.driven import DrivenTrainer
 from canter.run.signals import Interruption
 from canter.run.trainer import Event
 
@@ -149,7 +150,10 @@ class Session:
         self._set_alarm()
         for event in self.cleanup.enter_context(contextlib.closing(trainer.run(self._watch))):
             if event is Event.UPDATED:
+                goes = self._replay_steps()
                 self._updated()
+                if not goes:
+                    return self._progress.spent
             elif event is Event.STEPPED:
                 collector: Any = trainer.collector
                 finished, answer = self._count_episodes(), True
@@ -174,6 +178,17 @@ class Session:
                 return self._progress.spent
         return True
 
+    def _replay_steps(self) -> bool:
+        """Call back for the steps of an offline block or a generation, now that they are taken."""
+        count, self._trainer.unwatched = self._trainer.unwatched, 0
+        self._by_iterations = count > 0 or not self._model._logs_by_episodes
+        if not (count and self._callback):
+            return True
+        self._count_episodes()
+        self._locals.step = None
+        with self.phases.timing("callbacks"):
+            return all(goes_on(self._callback.on_step()) for _ in range(count))
+
     def _count_episodes(self) -> list[Episode]:
         if finished := self._envs.finished:
             self._envs.finished = []
@@ -189,9 +204,10 @@ class Session:
         if self._envs.traits.has_curriculum:
             with self.phases.timing("environment"):
                 self._envs.tell(1 - progress.remaining, model._episodes.mean_return())
-        count = self._episodes if model._logs_by_episodes else self._iterations
-        if interval and (count >= self._next_log or progress.spent):
-            self._next_log = _next_multiple(count, interval)
+        if interval and self._by_iterations:
+            model.logger._row_wanted |= self._iterations % interval == 0 or progress.spent
+        elif interval and (self._episodes >= self._next_log or progress.spent):
+            self._next_log = _next_multiple(self._episodes, interval)
             model.logger._row_wanted = True
         self._periodic(updated=True)
 
@@ -247,7 +263,7 @@ class Session:
             return
         unlogged = self.options.log_interval and self._progress.steps > self._logged_step
         if unlogged or model.logger._row_wanted:
-            self._log(updated=False)
+            self._log(updated=isinstance(self._trainer, DrivenTrainer))
         if self._callback:
             self._callback.on_training_end()
         if checkpoints:

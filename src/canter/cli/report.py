@@ -12,6 +12,7 @@ from canter.core.files import replacing
 from canter.report.groups import Run, group_runs
 from canter.report.history import read_history
 from canter.report.page import render_page
+from canter.report.pictures import read_pictures
 from canter.run.folder import RunFolder, check_path
 
 
@@ -61,7 +62,14 @@ def _read_run(path: Path) -> Run:
     values = run_values(folder.config, read_config(folder.config))
     seed = values.pop("seed", None)
     name = str(path) if path.name and not path.is_absolute() else _short_name(folder.path)
-    return Run(name, seed, values, read_history(folder.progress), folder.model.is_file())
+    return Run(
+        name,
+        seed,
+        values,
+        read_history(folder.progress),
+        folder.model.is_file(),
+        read_pictures(folder.path),
+    )
 
 
 def _short_name(path: Path) -> str:

@@ -1,6 +1,6 @@
 """What the loop needs from an algorithm's parts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from canter.core.records import (
@@ -8,11 +8,14 @@ from canter.core.records import (
     Chunk,
     Collect,
     Done,
+    Episode,
     Noise,
     Observation,
     Params,
     Progress,
+    Scores,
     State,
+    Trial,
     Update,
 )
 
@@ -68,6 +71,23 @@ class Outcome(NamedTuple):
     gradient_steps: int
     metrics: Callable[[], dict[str, float]]  # put together only if someone asks
     errors: Any = None  # for each item of the batch, where the store wants them
+
+
+class Context(NamedTuple):
+    """For an algorithm whose plan says `Advance`. It has `advance(state, progress, context)`."""
+
+    params: Params
+    store: Any
+    seed: int
+    play: Callable[[Params, Sequence[Trial]], list[Scores]]
+    group: int  # episodes that are played side by side
+    statistics: Callable[[], dict[str, Any]]  # a copy of the normaliser's
+
+
+class Advanced(NamedTuple):
+    outcome: Outcome
+    episodes: list[Episode]  # for the log
+    parts: dict[str, float]  # what changes in `Progress.parts`
 
 
 class Algorithm(Protocol):

@@ -1,7 +1,7 @@
 """The data that moves between layers. T counts steps and B counts slots."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -215,6 +215,7 @@ class Progress:
     rollout_steps: int = 0
     rollout_episodes: int = 0  # counted only where the rollout is measured in them
     minibatches: int = 0  # gradient steps taken
+    parts: dict[str, float] = field(default_factory=dict)  # an algorithm's own, which also go on
 
     @property
     def remaining(self) -> float:
@@ -279,6 +280,54 @@ class Update(NamedTuple):
     gamma: float = 1.0
     beta: float = 1.0  # the exponent of importance weights
     noise: tuple[tuple[int, ...], ...] = ()  # shapes of normal numbers for each minibatch
+    offline: bool = False  # its gradient steps count as the run's steps
+
+
+class Advance(NamedTuple):
+    """Let the algorithm run an iteration of its own: see `protocols.Context`."""
+
+
+class Trial(NamedTuple):
+    """Whole episodes, each of its own candidate: by default, of the published weights."""
+
+    seeds: list[int]  # of the environment
+    cap: int  # steps, after which an episode is cut
+    rows: Any = None  # the candidates' weights
+    key: int = 0  # or else they are pairs of mirrored perturbations, drawn from this seed,
+    sigma: float = 0.0  # with this deviation
+    hold: int = 0  # or else actions are random, held for so many steps, and recorded
+    observed: bool = False  # it counts toward the observation statistics
+
+    def noise(self, size: int) -> np.ndarray:
+        shape = len(self.seeds) // 2, size
+        return np.random.default_rng(self.key).standard_normal(shape, np.float32)
+
+    def weights(self, published: np.ndarray) -> np.ndarray:
+        if self.rows is not None:
+            return self.rows
+        rows = np.tile(published, (len(self.seeds), 1))
+        if self.sigma:
+            shifts = np.float32(self.sigma) * self.noise(len(published))
+            rows[0::2] += shifts
+            rows[1::2] -= shifts
+        return rows
+
+
+class Recorded(NamedTuple):
+    observations: Arrays  # one more than the steps
+    actions: Arrays
+    rewards: Any
+    terminated: bool
+
+
+class Scores(NamedTuple):
+    """What comes back from a trial."""
+
+    episodes: list[Episode]
+    moments: list[Any]  # of each normalised leaf
+    recorded: list[Recorded]
+    steps: int
+    seconds: float  # in the environments
 
 
 class Done(NamedTuple):
@@ -322,6 +371,7 @@ class Sequences(NamedTuple):
     following: Any  # where the step's next observation is, counted from the first of the L
     valid: Any
     state: Arrays = ()  # the policy's, before the first observation; empty for zeros
+    behaviour: Any = None  # L: the log-probability that each action had when it was taken
 
 
 class Replayed(NamedTuple):

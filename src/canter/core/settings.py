@@ -42,7 +42,8 @@ class Settings:
     def refuse(self, names: Iterable[str], need: str) -> None:
         """Raise if one of these settings is set, since without `need` it would do nothing."""
         for name in names:
-            if getattr(self, name) != self.fields()[name].default:
+            field = self.fields()[name]
+            if getattr(self, name) != field.metadata["check"](name, field.default):
                 raise SettingError(f"{name} needs {need}. Remove it otherwise.")
 
     def values(self) -> dict[str, Any]:
@@ -61,6 +62,13 @@ class Absent:
             f"This model was made with {self.setting}={self.name}, and a saved file never holds "
             f"code. Pass it again, to canter.load or canter.resume: {self.setting}=..."
         )
+
+
+class Opaque:
+    """Holds a user's data, which is no setting to be copied into files."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> None:

@@ -16,12 +16,13 @@ class Moments:
         self.mean, self.variance, self.count = np.zeros(shape), np.ones(shape), 0
 
     def add(self, rows: np.ndarray) -> None:
-        if len(rows) == 0:
-            return
-        total = self.count + len(rows)
-        share = len(rows) / total
-        gap = rows.mean(0, np.float64) - self.mean
-        within = (1 - share) * self.variance + share * rows.var(0, np.float64)
+        if len(rows):
+            self.join(len(rows), rows.mean(0, np.float64), rows.var(0, np.float64))
+
+    def join(self, count: int, mean: np.ndarray, variance: np.ndarray) -> None:
+        total = self.count + count
+        share, gap = count / total, mean - self.mean
+        within = (1 - share) * self.variance + share * variance
         self.variance = within + share * (1 - share) * gap**2
         self.mean, self.count = self.mean + share * gap, total
 
@@ -76,6 +77,12 @@ class Normaliser:
         for moments, rows in zip(self._observations.values(), self._waiting):
             moments.add(rows)
         self._waiting = []
+
+    def absorb(self, others: Sequence[Moments]) -> None:
+        """Those that a worker has gathered, for each normalised leaf."""
+        for ours, theirs in zip(self._observations.values(), others):
+            if theirs.count:
+                ours.join(theirs.count, theirs.mean, theirs.variance)
 
     def restart(self) -> None:
         """The running episodes are over without having ended."""

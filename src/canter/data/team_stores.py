@@ -103,7 +103,7 @@ class _TeamStore:
         return {"added": self.added, "team": {k: x.contents() for k, x in self._stores.items()}}
 
     def set_contents(self, contents: State) -> None:
-        if (saved := contents.get("team", {})).keys() != self._stores.keys():
+        if not (saved := contents.get("team", {})).keys() >= self._stores.keys():
             raise ReplayMismatchError(
                 f"The saved replay is for {list(saved)}, and this one for {list(self._stores)}. "
                 "Load it with the policies and the replay_mode that filled it."

@@ -187,3 +187,33 @@ class Episodes(Steps):
         starts = ring.start.take(ids % ring.size)
         longest = int((ids - starts).max()) // ring.slots + 1
         return _sequences(ring, starts, 0, 1 << (longest - 1).bit_length(), self._n, gamma)
+
+
+class EpisodesWithChances(Episodes):
+    """With the log-probability that each action had, which is the last of a chunk's extras."""
+
+    bytes_per_step = 4
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.name, self._logs = "whole episodes with probabilities", np.zeros(0, np.float32)
+
+    def admit(self, ring: Ring, chunk: Chunk, ids: np.ndarray) -> np.ndarray:
+        if len(self._logs) < ring.size:
+            self._logs = np.pad(self._logs, (0, ring.size - len(self._logs)))
+        first = (ring.head - len(chunk.reward)) * ring.slots
+        self._logs[ids % ring.size] = chunk.extras[-1].ravel()[ids - first]
+        return super().admit(ring, chunk, ids)
+
+    def read(self, ring: Ring, ids: np.ndarray, gamma: float, generator: Any) -> Any:
+        batch, starts = super().read(ring, ids, gamma, generator), ring.start.take(ids % ring.size)
+        steps = starts[..., None] + np.arange(batch.valid.shape[-1]) * ring.slots
+        return batch._replace(
+            behaviour=self._logs.take(np.minimum(steps, ids[..., None]) % ring.size)
+        )
+
+    def get_state(self) -> State:
+        return {"logs": self._logs}
+
+    def set_state(self, state: State) -> None:
+        self._logs = np.array(state["logs"])

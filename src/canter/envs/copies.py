@@ -9,7 +9,7 @@ from zlib import crc32
 import numpy as np
 
 from canter.core.errors import EnvError, brief
-from canter.core.records import Arrays, Chunk, State
+from canter.core.records import Arrays, Chunk, Episode, State
 from canter.envs import atari, snapshots
 from canter.envs.frame_stack import BadFrame
 from canter.envs.interface import (
@@ -169,6 +169,11 @@ class Copies(Envs):
 
     def identities(self) -> set[int]:
         return {id(layer) for env in self.envs for layer in (*layers(env), _core(env))}
+
+    def cut_short(self, slot: int, reward: float, length: int) -> Episode:
+        env = self.envs[slot]
+        parts = env.parts(reward) if isinstance(env, Joint | Partnered) else None
+        return Episode(slot, reward, length, None, None, parts)
 
     def set_turn(self, turn: int) -> None:
         for env in self.envs:

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from canter.core.errors import EnvError, SettingError, SpaceError, brief, suggestion
+from canter.core.errors import EnvError, SettingError, SpaceError, brief, suggestion, warn
 from canter.core.records import PARTS, Arrays
 from canter.core.roster import ACTS, BEGINS, COMPLETES, TERMINATED, Agent, Roster
 from canter.core.spaces import Layout
@@ -63,7 +63,7 @@ class Joint(gymnasium.Env[Any, Any]):
         state = getattr(env, "state_space", None) if casting.with_state else None
         if casting.with_state and state is None:
             raise SettingError(f"central_critic needs {name} to have state() and a state_space.")
-        self.roster = roster = Roster(pairs, state, in_turns=hasattr(env, "last"))
+        self.roster = roster = Roster(pairs, state, in_turns=hasattr(env, "agent_iter"))
         self.observation_space, self.action_space = roster.observation_space, roster.action_space
         self._leaves = Layout(self.observation_space, "observation").zeros()
         self._status = self._leaves[0]
@@ -73,6 +73,7 @@ class Joint(gymnasium.Env[Any, Any]):
             for at, agent in enumerate(kind.agents)
         }
         self._rows = {agent: kind.row + at for agent, (kind, at, _) in self._places.items()}
+        self._warned = self._masks_in_infos = False
         self._scripts = _scripts(roster, casting)
         if method := getattr(getattr(env, "unwrapped", env), CURRICULUM, None):
             setattr(self, CURRICULUM, method)
@@ -109,8 +110,8 @@ class Joint(gymnasium.Env[Any, Any]):
             self._pass_turns()
         else:
             self._meet(*self.inner.step(actions))
-        for agent in self._living.difference(self.inner.agents):  # it left without a word
-            self._note(agent, None, 0, True, False, {})
+        for agent in [x for x in self._rows if x in self._living and x not in self.inner.agents]:
+            self._take_leave(agent)
         reward, self._paid, info = self._paid / len(self._rows), 0.0, self._info()
         if self._turn:
             return self._observation(), reward, False, False, info
@@ -133,13 +134,28 @@ class Joint(gymnasium.Env[Any, Any]):
         return kind.actions.member(leaves, 0)
 
     def _meet(self, seen: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> None:
+        infos = infos or {}
+        for agent, reward in rewards.items():
+            if agent not in self._owed and not self._warned and np.any(reward):
+                self._warned = True
+                warn(
+                    f"Agent {agent!r} was paid {reward} in a step that it did not act in, and "
+                    "cannot learn from that. Keep it in agents until it has had all its rewards."
+                )
         for agent in dict.fromkeys(
             [*self.inner.agents, *(x for x in self._rows if x in self._owed)]
         ):
             ends = terminated.get(agent, False), truncated.get(agent, False)
             if agent not in self.inner.agents and not any(ends):
                 ends = True, False
-            self._note(agent, seen.get(agent), rewards.get(agent, 0), *ends, infos.get(agent, {}))
+            self._note(agent, seen.get(agent), rewards.get(agent, 0), *ends, infos.get(agent) or {})
+
+    def _take_leave(self, agent: Agent) -> None:
+        """It has left `agents` with no last turn, so what `last` would give is read directly."""
+        names = "_cumulative_rewards", "terminations", "truncations"
+        reward, terminated, truncated = (getattr(self.inner, x, {}).get(agent, 0) for x in names)
+        seen = self.inner.observe(agent) if truncated and not terminated else None
+        self._note(agent, seen, reward, bool(terminated or not truncated), bool(truncated), {})
 
     def _pass_turns(self) -> None:
         """Past the agents that are done, to one that must act. `last` has all that each has earned
@@ -165,7 +181,7 @@ class Joint(gymnasium.Env[Any, Any]):
             done, reward = ends[0] or ends[1], read_reward(reward)
             if seen is not None:
                 seen = self._keep(agent, seen, info, done)
-            elif not done:
+            elif not ends[0]:  # a time-out bootstraps from it
                 raise EnvError("no observation")
         except (*VALUE_ERRORS, EnvError, BadFrame) as error:
             cause = error.args[0] if isinstance(error, BadFrame) else error
@@ -188,11 +204,13 @@ class Joint(gymnasium.Env[Any, Any]):
     def _keep(self, agent: Agent, seen: Any, info: Any, done: bool) -> Any:
         """Write the agent's observation and mask. Returns the former as its policy sees it."""
         (kind, at, reader), mask = self._places[agent], offered_mask(seen, info)
+        in_info = mask is not None and offered_mask(seen, {}) is None
         if stack := self._stacks.get(agent):
             seen = stack.push(seen, first=agent not in self._living)
         for leaf, values in zip(self._leaves[kind.leaves], read(kind.observations, seen)):
             leaf[at] = values
         if kind.mask is not None:
+            self._masks_in_infos |= in_info
             try:
                 self._leaves[kind.mask][at] = 1 if mask is None else reader.read(mask)
             except SpaceError:
@@ -219,6 +237,12 @@ class Joint(gymnasium.Env[Any, Any]):
         if "is_success" in info:
             info["is_success"] = np.mean(list(info["is_success"].values()))
         return info
+
+    def masks_in_infos(self) -> bool:
+        return self._masks_in_infos
+
+    def parts(self, reward: float) -> dict[Agent, float]:
+        return dict(self._returns)
 
     def render(self) -> Any:
         return self.inner.render()

@@ -16,7 +16,7 @@ from canter.core.settings import Absent
 from canter.envs import atari
 from canter.envs.copies import Copies
 from canter.envs.frame_stack import FrameStack
-from canter.envs.interface import check_interface, is_as_registered, old_interface, spec_id
+from canter.envs.interface import check_interface, is_as_registered, layers, old_interface, spec_id
 from canter.envs.joint import Casting, Joint, has_agents
 from canter.envs.partnered import Partnered
 from canter.envs.stepping import Envs
@@ -135,6 +135,8 @@ def _as_vector(env: Any, recipe: Recipe, owned: bool) -> Envs | None:
 
 def _wrap(env: Any, recipe: Recipe) -> Any:
     check_interface(env)
+    if any(isinstance(layer, Joint | Partnered) for layer in layers(env)):
+        return env  # as `make_envs` once gave it
     frames = recipe.frame_stack
     if (
         recipe.atari_preprocessing

@@ -15,6 +15,7 @@ class Partnered(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Observes (the environment's observation, the partner's number among `partners`).
 
     The `active` ones take turns. Training says whose turn it is, and otherwise each episode is one.
+    At a reset with a seed, `turn` says who begins.
     """
 
     def __init__(self, env: Any, partners: Sequence[Any], active: Sequence[Any]) -> None:
@@ -31,18 +32,20 @@ class Partnered(gymnasium.Wrapper[Any, Any, Any, Any]):
         )
         self.turn: int | None = None
         self._began, self._seat = 0, 0  # the turn that the episode began in, and who in `active`
-        self._midway = False
+        self.midway = False
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        turn = (0 if seed is not None else self._began + 1) if self.turn is None else self.turn
-        # Episodes that outlast several turns could otherwise always end in the same partner's.
-        skipped = seed is None and turn > self._began + 1
-        self._began, self._seat = turn, (self._seat + 1 if skipped else turn) % len(self._active)
+        # After any change of turn comes the next partner, and not the one whose turn it is: long
+        # episodes could otherwise always end in the same few partners' turns.
+        if seed is not None:
+            self._seat, self._began = (self.turn or 0) % len(self._active), 0
+        elif self.turn != self._began:
+            self._seat, self._began = (self._seat + 1) % len(self._active), self.turn or 0
         if self._tell:
-            if self._midway:  # a run that starts anew leaves its episode
+            if self.midway:  # a run that starts anew leaves its episode
                 self.env.reset(seed=seed)
             self._tell(self._active[self._seat])
-        self._midway = False
+        self.midway = False
         self._number = self._partners.index(self._active[self._seat])
         observation, info = unpack_reset(
             name_of(self.env), self.env.reset(seed=seed, options=options)
@@ -51,10 +54,13 @@ class Partnered(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        self._midway = not (terminated or truncated)
-        if not self._midway:
+        self.midway = not (terminated or truncated)
+        if not self.midway:
             info = {**info, PARTS: {self._active[self._seat]: None}}
         return (observation, self._number), reward, terminated, truncated, info
+
+    def parts(self, reward: float) -> dict[Any, float]:
+        return {self._active[self._seat]: reward}
 
     def get_state(self) -> State:
         return {"turn": self.turn, "began": self._began, "seat": self._seat}

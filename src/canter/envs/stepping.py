@@ -21,6 +21,7 @@ from canter.envs.interface import (
     class_names,
     constants,
     find_method,
+    layers,
     name_of,
     time_limit,
 )
@@ -45,9 +46,8 @@ class Envs(Slots):
         self.monitored = bool(MONITORS & classes)
         about = classes, find_stacking(env), constants(env), time_limit(env), self.monitored
         traits = Traits(name_of(env), observation_space, action_space, *about)
-        super().__init__(
-            traits._replace(roster=vars(env).get("roster") if "Joint" in classes else None), count
-        )
+        roster = next((x.roster for x in layers(env) if type(x).__name__ == "Joint"), None)
+        super().__init__(traits._replace(roster=roster), count)
         self.masks = MaskReader(self.actions)
         self.first_slot, self.all_slots = 0, count  # its number among the run's, and how many
         self.tally: Tally | None = None
@@ -67,6 +67,10 @@ class Envs(Slots):
     @abc.abstractmethod
     def _ask_mask(self, slot: int) -> Any:
         """What the slot's `action_masks()` returns."""
+
+    def cut_short(self, slot: int, reward: float, length: int) -> Episode:
+        """The slot's running episode, as far as it has come."""
+        return Episode(slot, reward, length, None)
 
     def set_turn(self, turn: int) -> None:
         """Say whose turn it is, for the episodes that begin from now on: see `Partnered`."""

@@ -19,7 +19,6 @@ from canter.nets.layers import Dense, Initialiser, Mlp
 from canter.nets.lstm import LstmStack, forget
 from canter.nets.options import RECURRENT, ActorCriticOptions
 from canter.nets.weights import Packing
-from canter.ops.distributions import Categorical
 
 Pair = tuple[Array, Array]  # for the actor, and for the critic
 
@@ -188,11 +187,8 @@ class ActorCriticPolicy:
     def probabilities(
         self, params: Params, state: Arrays, observation: Observation, first: Array
     ) -> Any:
-        """The probability of each discrete choice, flat as a mask is."""
         network, features, _ = self._features(params, state, observation, first)
-        parts = network.action.distributions(network.actor(features[0]), observation.mask)
-        blocks = [part.probabilities() for part in parts if isinstance(part, Categorical)]
-        return jnp.concatenate([block.reshape(len(block), -1) for block in blocks], axis=1)
+        return network.action.probabilities(network.actor(features[0]), observation.mask)
 
 
 class WithLogProb:

@@ -84,6 +84,30 @@ class SquashedHead(eqx.Module):
         return jnp.tanh(sample), log_prob - gaussian.log_std.sum(-1) - tanh_log_slope(sample)
 
 
+class GaussianHead(eqx.Module):
+    """A Gaussian about a bounded mean, and clipped. Even an action on a bound has a density."""
+
+    dense: Dense
+    log_std: Array
+
+    def __init__(self, inputs: int, size: int, init: Initialiser) -> None:
+        log_std: Any = np.full(size, -0.5, np.float32)
+        self.dense, self.log_std = Dense(inputs, size, init), log_std
+
+    @property
+    def noise(self) -> tuple[Noise, ...]:
+        return (Noise("normal", self.log_std.shape),)
+
+    def _gaussian(self, latent: Array) -> Gaussian:
+        return Gaussian(jnp.tanh(self.dense(latent)), jnp.clip(self.log_std, -5, 1))
+
+    def choose(self, latent: Array, mask: Array | None, noise: Arrays) -> Array:
+        return jnp.clip(self._gaussian(latent).sample(noise[0]), -1, 1)
+
+    def log_prob(self, latent: Array, mask: Array | None, choice: Array) -> Array:
+        return self._gaussian(latent).log_prob(choice)
+
+
 class CategoricalHead(eqx.Module):
     dense: Dense
 
@@ -103,6 +127,9 @@ class CategoricalHead(eqx.Module):
 
     def log_probs(self, latent: Array, mask: Array | None) -> Array:
         return jax.nn.log_softmax(self._distribution(latent, mask).logits)
+
+    def log_prob(self, latent: Array, mask: Array | None, choice: Array) -> Array:
+        return pick(self.log_probs(latent, mask), choice)
 
 
 class Actor(eqx.Module):
@@ -228,6 +255,10 @@ class ActorPolicy(Explorable):
         values = self.judge(params.others[0], params.weights, floats, None).min(0)
         log_probs = head.log_probs(latent, observation.mask)
         return pick(values, choice), (jnp.exp(log_probs) * (values - alpha * log_probs)).sum(-1)
+
+    def log_prob(self, params: Params, observation: Observation, choice: Array) -> Array:
+        head, latent = self.latent(params.weights, self.inputs(observation.leaves, params))
+        return head.log_prob(latent, observation.mask, choice)
 
     def probabilities(
         self, params: Params, state: Arrays, observation: Observation, first: Array

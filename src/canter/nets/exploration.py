@@ -25,12 +25,14 @@ def pick(values: Array, choice: Array) -> Array:
 class Explorable(abc.ABC):
     """A policy that first makes a choice: an index, or a vector within -1 and 1 for all Boxes."""
 
+    gauges: tuple[str, ...] = ()  # keys of the log
+
     def __init__(
         self, network: Any, inputs: Inputs, actions: Layout, noise: tuple[Noise, ...]
     ) -> None:
         self.packing: Packing[Any] = Packing(network)
         self.inputs, self.input_dtypes, self.noise = inputs, inputs.dtypes, noise
-        self.heavy = is_heavy(network.encoder, inputs)
+        self.heavy = network.encoder is not None and is_heavy(network.encoder, inputs)
         self._leaves = actions.leaves
         self.continuous = actions.leaves[0].is_box
         self.size = sum(leaf.size for leaf in actions.leaves)
@@ -44,11 +46,15 @@ class Explorable(abc.ABC):
     ) -> tuple[Array, Arrays]:
         """The choice, and the next state."""
 
-    @abc.abstractmethod
+    def report(self, state: Arrays) -> Arrays:
+        """For each of `gauges`, each slot's number, from the state after a step."""
+        return ()
+
     def appraise(
         self, params: Params, state: Arrays, observation: Observation, first: Array, choice: Array
     ) -> Arrays:
         """Q(s, choice) and V(s), from which an actor works out first priorities."""
+        raise NotImplementedError
 
     def act(
         self, params: Params, state: Arrays, observation: Observation, first: Array, noise: Arrays
@@ -91,9 +97,10 @@ class Explorer:
         *,
         param_noise: bool,
         keep_state: bool,
+        keep_chances: bool = False,
         appraise: bool = False,
     ) -> None:
-        self._appraises = appraise
+        self._appraises, self._keep_chances, self.gauges = appraise, keep_chances, policy.gauges
         self._policy, self._action_noise = policy, action_noise
         self._perturbs, self._keep_state = param_noise, keep_state
         self._wanders = isinstance(action_noise, OrnsteinUhlenbeckActionNoise)
@@ -135,8 +142,11 @@ class Explorer:
         if self._action_noise:
             added = self._added(state[-1] if self._wanders else None, first, noise[-1])
             choice, after = jnp.clip(choice + added, -1, 1), (*after, *[added] * self._wanders)
+        kept = (*(before if self._keep_state else ()), *policy.report(after))
+        if self._keep_chances:
+            kept += (policy.log_prob(params, observation, choice),)  # type: ignore[attr-defined]
         values = policy.appraise(params, *inputs[:3], choice) if self._appraises else ()
-        return policy.to_action(choice), after, (*(before if self._keep_state else ()), *values)
+        return policy.to_action(choice), after, (*kept, *values)
 
     def _added(self, previous: Any, first: Array, normal: Array) -> Array:
         noise: Any = self._action_noise

@@ -104,6 +104,26 @@ class ActionHead(eqx.Module):
             leaves.append(flat.reshape(len(flat), *leaf.shape))
         return tuple(leaves)
 
+    def samples(self, action: Arrays) -> Arrays:
+        """The samples that give these members of the action space."""
+        boxes, blocks = [], []
+        for leaf, values in zip(self.layout.leaves, action):
+            flat, at = values.reshape(len(values), -1), 0
+            if leaf.is_box:
+                boxes.append(flat.astype(jnp.float32))
+                continue
+            choices = flat.astype(jnp.int32) - leaf.low.ravel().astype(np.int32)
+            for elements, _ in leaf.blocks:
+                blocks.append(choices[:, at : at + elements])
+                at += elements
+        return (*([jnp.concatenate(boxes, 1)] if boxes else ()), *blocks)
+
+    def probabilities(self, latent: Array, mask: Array | None) -> Array:
+        """Of each discrete choice, flat as a mask is."""
+        parts = self.distributions(latent, mask)
+        blocks = [part.probabilities() for part in parts if isinstance(part, Categorical)]
+        return jnp.concatenate([block.reshape(len(block), -1) for block in blocks], axis=1)
+
     def judge(self, latent: Array, mask: Array | None, samples: Arrays) -> tuple[Array, Array]:
         """The samples' log-probability and the distribution's entropy, [N] each."""
         log_prob = entropy = jnp.zeros(len(latent))

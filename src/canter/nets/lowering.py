@@ -216,6 +216,8 @@ class _Program:
 
 def _product(dimension_numbers: Any, left: Any, right: Any, result: Any) -> str | None:
     (left_axes, right_axes), (batch_axes, _) = dimension_numbers
+    if dimension_numbers == (((2,), (1,)), ((0,), (0,))) and left.ndim == right.ndim == 3:
+        return "{0} @ {1}" if left.dtype == right.dtype == result.dtype else None
     plain = len(left_axes) == 1 and not batch_axes and max(left.ndim, right.ndim) <= 2
     if not plain or not left.dtype == right.dtype == result.dtype:
         return None

@@ -51,6 +51,22 @@ def vtrace(
     return values + gains, rhos * (deltas + decays * following)
 
 
+def retrace(
+    rewards: Array, discounts: Array, taken: Array, following: Array, traces: Array
+) -> Array:
+    """Retrace's targets (Munos et al. 2016, equation 3). All arrays are [T, B].
+
+    G[t] = r[t] + d[t] (following[t] + c[t+1] (G[t+1] - taken[t+1]))
+
+    Args:
+        taken: Q(s[t], a[t]).
+        following: the policy's expectation of Q(s[t+1], .).
+        traces: c = lambda min(1, pi / mu), and zero after the episode.
+    """
+    later = jnp.concatenate([traces[1:], jnp.zeros_like(traces[:1])])
+    return taken + _accumulate(rewards + discounts * following - taken, discounts * later)
+
+
 def _accumulate(deltas: Array, decays: Array) -> Array:
     """x[t] = deltas[t] + decays[t] * x[t+1]"""
 

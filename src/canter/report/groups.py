@@ -19,6 +19,7 @@ class Run(NamedTuple):
     values: dict[str, Any]  # the algorithm, environment, budget and settings, without the seed
     history: History
     finished: bool
+    pictures: Any = None  # rows of frames, by name
 
 
 class Spread(NamedTuple):

@@ -9,8 +9,9 @@ from canter.report.chart import chart
 from canter.report.groups import Group, Run, differing
 from canter.report.history import PHASES
 from canter.report.markup import figure, tag
+from canter.report.pictures import figures
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _RETURNS = {"rollout/ep_rew_mean": "last training return", "eval/mean_reward": "last evaluation"}
 _ABOUT_SEEDS = (
     "By steps. A line is the mean over seeds and its band is their range; ± is their standard "
@@ -76,6 +77,10 @@ def _section(env: str, groups: Sequence[Group]) -> Iterator[Element]:
     yield _charts(groups, [key for key in outcomes if key not in returns])
     yield from _differences(groups)
     yield from _phase_times(groups)
+    for group in groups:
+        if run := next((run for run in group.runs if run.pictures), None):
+            yield tag("h2", _badge(group), f" The world model of {run.name}")
+            yield from figures(run.pictures)
     if losses:
         yield tag("h2", "Losses and updates")
         yield _charts(groups, sorted(losses, key=lambda key: "loss" not in key))

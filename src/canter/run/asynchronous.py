@@ -97,11 +97,11 @@ class AsynchronousTrainer(Trainer):
     def gauges(self) -> dict[str, float]:
         lags, depths = self.pace.lags, self.pace.depths
         if not lags:
-            return {}
+            return super().gauges()
         row = {"policy_lag": fmean(lags), "policy_lag_max": max(lags), "queue_depth": fmean(depths)}
         lags.clear()
         depths.clear()
-        return {f"async/{name}": value for name, value in row.items()}
+        return super().gauges() | {f"async/{name}": value for name, value in row.items()}
 
     def get_state(self) -> State:
         pace = self.pace

@@ -28,7 +28,7 @@ class Watch:
         self.seconds = {"environment": 0.0, "updating": 0.0}
 
 
-def example_inputs(policy: Policy, chunk: Chunk) -> tuple:
+def example_inputs(policy: Any, chunk: Chunk) -> tuple:
     """What `policy.act` takes after the params, for this chunk's slots."""
     (leaves, mask), slots = chunk.observation, chunk.first.shape[1]
     cast = tuple(x[0].astype(dtype) for x, dtype in zip(leaves, policy.input_dtypes))
@@ -55,7 +55,7 @@ class Collector:
         self._slots = slots = range(envs.first_slot, envs.first_slot + envs.count)
         self._generators = [seeds.generator(seed, seeds.Stream.NOISE, i, *path) for i in slots]
         env_seeds = [seeds.derive(seed, seeds.Stream.ENVIRONMENT, i, *path) for i in slots]
-        envs.set_turn(0)
+        envs.set_turn(path[0])  # so that short runs do not all begin with one partner
         self.chunk = envs.start(env_seeds)
         self.filled = 0  # steps taken in the chunk, and so the row of the present observation
         self.complete = False  # the step last yielded at is its rollout's last
@@ -98,6 +98,8 @@ class Collector:
                     "overflowed. Try normalize=True or a lower learning_rate."
                 ) from None
             if envs.steps < scripted_until:
+                for column, values in zip(chunk.action, action):
+                    column[t] = values  # for a script that leaves some agents to the policy
                 action = script(chunk, t, self._generators)
             for column, values in zip(stored, action + results[extras_at:]):
                 column[t] = values

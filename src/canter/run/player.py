@@ -123,7 +123,7 @@ class Player(Worker):
                     break
                 chunk.rewind()
         cut = not envs.finished
-        episode = Episode(0, sum(rewards), len(rewards), None) if cut else envs.finished[0]
+        episode = envs.cut_short(0, sum(rewards), len(rewards)) if cut else envs.finished[0]
         last = [x[1] for x in leaves] if cut else [x[0] for x in chunk.final]
         columns = list(zip(*rows))
         observations = tuple(np.concatenate([*x, y]) for x, y in zip(columns, last[: len(leaves)]))

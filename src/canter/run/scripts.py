@@ -1,12 +1,12 @@
 """What acts in a learnt policy's place: chance, or the user's own code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from canter.core.records import Arrays, Chunk
-from canter.core.roster import Roster
+from canter.core.roster import Agent, Roster
 from canter.core.spaces import Layout
 from canter.envs.actions import random_members
 from canter.envs.stepping import Envs
@@ -16,7 +16,11 @@ Script = Callable[[Chunk, int, Sequence[np.random.Generator]], Arrays]
 """Members of the action space for row t of the chunk. Each slot has its own generator."""
 
 
-def at_random(actions: Layout, roster: Roster | None = None) -> Script:
+def at_random(
+    actions: Layout, roster: Roster | None = None, kept: Collection[Agent] = ()
+) -> Script:
+    """The agents in `kept` do what the chunk already has for them."""
+
     def script(chunk: Chunk, t: int, generators: Sequence[np.random.Generator]) -> Arrays:
         leaves, mask = chunk.observation
         if roster is None:
@@ -27,15 +31,19 @@ def at_random(actions: Layout, roster: Roster | None = None) -> Script:
                 None if kind.mask is None else leaves[kind.mask][t, :, i]
                 for i in range(len(kind.agents))
             ]
-            each = (random_members(kind.actions, own, generators) for own in masks)
-            action += [np.stack(parts, 1) for parts in zip(*each)]
+            each = (random_members(kind.actions, mask, generators) for mask in masks)
+            own = [np.stack(parts, 1) for parts in zip(*each)]
+            if places := [at for at, agent in enumerate(kind.agents) if agent in kept]:
+                for drawn, chosen in zip(own, chunk.action[kind.action_leaves]):
+                    drawn[:, places] = chosen[t][:, places]
+            action += own
         return tuple(action)
 
     return script
 
 
-def random_script(envs: Envs) -> Script:
-    return at_random(envs.actions, envs.traits.roster)
+def random_script(envs: Envs, kept: Collection[Agent] = ()) -> Script:
+    return at_random(envs.actions, envs.traits.roster, kept)
 
 
 def from_user(actor: Any, envs: Envs, name: str = "the policy", masks: bool = False) -> Script:

@@ -7,7 +7,7 @@ unless all can be learnt from in time, which bounds both the lag and the queue.
 
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -137,6 +137,14 @@ class Streamer(Gatherer):
         pace.lags.extend(pace.version - each.version for each in chosen)
         self._show(chunk, ended, params)
         watch.seconds["waiting"] += time.perf_counter() - started
+
+    def fill(
+        self, job: Collect, params: Params, progress: Progress, script: Any, watch: Watch
+    ) -> Iterator[None]:
+        if self._open and watch.reads_infos and not self.chunk.infos:  # a callback has come since
+            infos = [[{"slot": x} for x in self.chunk.slots.tolist()] for _ in self.chunk.reward]
+            self.chunk = self.chunk._replace(infos=infos)
+        return super().fill(job, params, progress, script, watch)
 
     def is_whole(self, patience: float | None = None) -> bool:
         if patience is None or not super().is_whole():

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 from zlib import crc32
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from canter.core.errors import NonFiniteError, warn
 from canter.core.protocols import Algorithm, LearnerState, Outcome, Store
-from canter.core.records import Arrays, Collect, Params, Progress, State, Update
+from canter.core.records import Advance, Arrays, Chunk, Collect, Params, Progress, State, Update
 from canter.data.normaliser import Normaliser
 from canter.envs.slots import Slots
 from canter.envs.stepping import Envs
@@ -54,6 +54,9 @@ class Trainer:
         self.progress = Progress()
         self.metrics: Callable[[], dict[str, float]] = dict  # of the last update
         self.collector: Collector | Gatherer | None = None
+        self.unwatched = 0  # steps of the last iteration, where no event told of them
+        self._gauges = getattr(getattr(algorithm, "behaviour", None), "gauges", ())
+        self._sums = [0.0] * (1 + len(self._gauges))  # the steps, then each of those, since a row
         self._starts = 0
         self._saved_collector: State | None = None  # loaded, and waiting for environments
         self._optimiser: Arrays | None = None
@@ -101,7 +104,8 @@ class Trainer:
     def attach(self, envs: Slots, *, replay: bool) -> None:
         """Have episodes running in `envs`: the present ones, the saved ones, or new ones."""
         self._check_collector()
-        if self.collector:
+        plays = getattr(self.algorithm, "plays_within", None)
+        if self.collector or (plays and not plays(self.progress)):
             return
         envs.steps, saved = self.progress.steps, self._saved_collector
         if saved and replay:
@@ -154,7 +158,8 @@ class Trainer:
 
     def gauges(self) -> dict[str, float]:
         """For the next row of the log."""
-        return {}
+        (steps, *sums), self._sums = self._sums, [0.0] * len(self._sums)
+        return {name: total / steps for name, total in zip(self._gauges, sums) if steps}
 
     def run(self, watch: Watch) -> Generator[Event, None, None]:
         """Go on until the plan is done. A listener stops the run by no longer iterating."""
@@ -180,6 +185,9 @@ class Trainer:
                         yield Event.UPDATED
                     elif progress.steps >= watch.wake_at:
                         yield Event.UPDATING
+                elif isinstance(command, Advance):
+                    self._advance(watch)
+                    yield Event.UPDATED
                 else:
                     return
         except (Exception, KeyboardInterrupt):
@@ -196,12 +204,41 @@ class Trainer:
             self.normaliser.observe(chunk, self.algorithm.config.gamma)
         self.store.add(chunk)
         steps = chunk.valid.tobytes().count(1)
+        if self._gauges:  # they are the last extras
+            own = (float(x[chunk.valid].sum()) for x in chunk.extras[-len(self._gauges) :])
+            self._sums = [total + x for total, x in zip(self._sums, (steps, *own))]
         progress.rollout_steps += steps
         progress.lifetime += steps
         progress.stored = self.store.added
         progress.due = progress.rollout_episodes >= job.episodes
         if progress.due and progress.steps >= watch.wake_at:
             yield Event.COLLECTED
+
+    def _accept(self, outcome: Outcome) -> Arrays:
+        """Take up all of an update but the weights, which are returned."""
+        progress = self.progress
+        if outcome.fault:
+            raise NonFiniteError(
+                f"The loss was not finite in the update at step {progress.steps:,}; its source "
+                f"is the {outcome.fault}. The weights are those of the last good update. Try a "
+                "lower learning_rate, or normalize=True if rewards or observations are large."
+            )
+        self._optimiser, self.metrics = outcome.state.optimiser, outcome.metrics
+        progress.updates += outcome.updates
+        progress.gradient_steps += outcome.gradient_steps
+        return outcome.state.weights
+
+    def _advance(self, watch: Watch) -> None:
+        raise NotImplementedError
+
+    def fit_statistics(self, chunks: Iterable[Chunk], gamma: float) -> None:
+        """From recorded steps."""
+        if normaliser := self.normaliser:
+            for chunk in chunks:
+                normaliser.observe(chunk, gamma)
+                normaliser.merge()
+            normaliser.restart()
+            self.set_weights(self.weights)
 
     def _update(self, request: Update) -> None:
         progress, normaliser, weights = self.progress, self.normaliser, self.weights
@@ -210,17 +247,12 @@ class Trainer:
             reward_scale = normaliser.reward_scale if normaliser else None
             given = state, batch, progress, self.params, reward_scale
             outcome = self._learn(functools.partial(self.algorithm.update, *given), request)
-            if outcome.fault:
-                raise NonFiniteError(
-                    f"The loss was not finite in the update at step {progress.steps:,}; its source "
-                    f"is the {outcome.fault}. The weights are those of the last good update. Try a "
-                    "lower learning_rate, or normalize=True if rewards or observations are large."
-                )
+            weights = self._accept(outcome)
             if outcome.errors is not None:
                 self.store.feedback(batch, outcome.errors)
-            (weights, self._optimiser), self.metrics = outcome.state, outcome.metrics
-            progress.updates += outcome.updates
-            progress.gradient_steps += outcome.gradient_steps
+            if request.offline:
+                self.unwatched = request.minibatches
+                progress.steps += request.minibatches
             progress.minibatches += request.minibatches
         if request.last:
             if normaliser:
@@ -237,6 +269,7 @@ class Trainer:
             "normaliser": self.normaliser and self.normaliser.get_state(),
             "store": self.store.get_state(),
             "starts": self._starts,
+            "sums": list(self._sums),
             "collector": self._collector_state(),
         }
 
@@ -245,5 +278,6 @@ class Trainer:
         if self.normaliser:
             self.normaliser.set_state(state["normaliser"])
         self.store.set_state(state["store"])
-        self._starts = state["starts"]
+        self._starts, sums = state["starts"], state.get("sums", ())
+        self._sums = list(sums) if len(sums) == len(self._sums) else self._sums
         self.collector, self._saved_collector = None, state["collector"]

@@ -1,0 +1,35 @@
+"""From a model's `env` and settings to its slots."""
+
+from typing import Any
+
+from canter.api.settings import RunSettings
+from canter.core.errors import SettingError
+from canter.envs.make import make_envs
+from canter.envs.slots import Slots, closed_on_failure
+from canter.run.workers import Workers
+
+
+def open_envs(env: Any, config: Any, run: RunSettings, worker: type) -> Slots:
+    envs: Slots
+    if config.asynchronous and run.workers and (run.n_envs or 0) % run.workers:
+        raise SettingError(
+            f"In asynchronous learning every worker has equally many copies. Make n_envs="
+            f"{run.n_envs} a multiple of workers={run.workers}."
+        )
+    if getattr(config, "replay_shards", 0) > run.workers:
+        raise SettingError(
+            f"replay_shards={config.replay_shards} needs at least as many workers, since each "
+            "worker's steps stay in one shard."
+        )
+    if isinstance(env, Slots):
+        envs = env
+    elif run.workers:
+        envs = Workers(env, run.recipe(config), run.workers, run.where(), worker)
+    else:
+        envs = make_envs(env, run.recipe(config))
+    envs.use_masking, envs.info_keys = getattr(config, "use_masking", None), run.info_keys
+    with closed_on_failure(envs):
+        if run.normalize and "VecNormalize" in envs.traits.classes:
+            raise SettingError("normalize=True would normalise a VecNormalize again. Use one.")
+        config.check_slots(envs.count)
+    return envs
