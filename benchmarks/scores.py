@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import canter
+from benchmarks.curves import Curve
 from benchmarks.measures import (
     adapting_over_scratch,
     found_far_end,
@@ -258,14 +259,16 @@ CASES = {
 }
 
 
-def make_model(case, seed):
+def make_model(case, seed, curve):
     if case.library == "canter":
-        settings = case.settings or {"preset": "auto"}
+        settings = (case.settings or {"preset": "auto"}) | {"loggers": [curve]}
         settings = settings | ({"dataset": case.data(seed)} if case.data else {})
         return getattr(canter, case.algorithm)(case.policy, case.env, seed=seed, **settings)
     settings = find_preset(case.algorithm, case.env).settings
     work = {"algorithm": case.algorithm, "env": case.env, "n_envs": settings.pop("n_envs", 1)}
-    return make_peer(importlib.import_module(case.library), {**work, "settings": settings}, seed)
+    model = make_peer(importlib.import_module(case.library), {**work, "settings": settings}, seed)
+    curve.follow_peer(model)
+    return model
 
 
 def verdict(case, middle, cases):
@@ -322,13 +325,12 @@ def main():
         results.begin(name)
         for seed in arguments.seeds:
             case = CASES[name]
-            model = make_model(case, seed)
+            model = make_model(case, seed, curve := Curve())
             score, *further = np.atleast_1d(case.measure(model, case, seed)).tolist()
             if case.library == "canter":
                 model.close()
-            results.add(
-                name, {"seed": seed, "score": score} | ({"further": further} if further else {})
-            )
+            run = {"seed": seed, "score": score} | ({"further": further} if further else {})
+            results.add(name, run | curve.saved())
     print(report(results.cases))
 
 

@@ -8,13 +8,18 @@ from benchmarks.records import RESULTS, Results, table
 from canter.algos.a2c import A2CConfig
 from canter.algos.apex import ApeXConfig, R2D2Config
 from canter.algos.appo import APPOConfig
+from canter.algos.awac import AWACConfig
+from canter.algos.bc import BCConfig
 from canter.algos.dqn import DQNConfig
+from canter.algos.es import ESConfig
 from canter.algos.impala import IMPALAConfig
+from canter.algos.offpac import OffPACConfig
 from canter.algos.partner_ppo import PartnerPPOConfig
 from canter.algos.ppo import PPOConfig
 from canter.algos.replay_config import BufferOptions
 from canter.algos.sac import SACConfig
 from canter.algos.td3 import DDPGConfig, TD3Config
+from canter.algos.world_model import WorldModelConfig
 from canter.api.settings import RunSettings
 from canter.nets import options
 
@@ -74,6 +79,8 @@ TABLES = {
     "vtrace": lambda: settings(IMPALA=IMPALAConfig, APPO=APPOConfig),
     "partners": lambda: settings(PPOConfig, default=PartnerPPOConfig),
     "apex": lambda: settings(DQNConfig, ApeX=ApeXConfig, R2D2=R2D2Config),
+    "awac": lambda: settings(SACConfig, AWAC=AWACConfig, OffPAC=OffPACConfig),
+    "driven": lambda: settings(BC=BCConfig, ES=ESConfig, WorldModel=WorldModelConfig),
     "scaling": lambda: measured(scaling.report, "scaling.json"),
     "loads": lambda: measured(scaling.report_loads, "scaling.json"),
     "buffer": lambda: settings(default=BufferOptions),
