@@ -24,7 +24,7 @@ PYTHON = BIN / "python"
 PIP_ARGUMENTS = {
     "pip": ["pip>=25.1"],  # the first that reads dependency groups
     "canter": ["--editable", "."],
-    "dev": ["--editable", ".[atari,minari,onnx,ray,video,wandb]", "--group", "dev"],
+    "dev": ["--editable", ".[atari,minari,onnx,plot,ray,video,wandb]", "--group", "dev"],
     "torch": ["torch==2.13.0"],  # the version that the published comparisons used
     "sb3": ["--group", "sb3"],
     "benchmark": ["--editable", ".[atari,mujoco]", "--group", "sbx", "--group", "supersuit"],

@@ -174,6 +174,8 @@ _cheetah = Case("SAC", "HalfCheetah-v5", 100_000, "sbx-sac-halfcheetah")
 CASES = {
     "ppo-cartpole": Case("PPO", "CartPole-v1", 100_000, 475),
     "ppo-pendulum": Case("PPO", "Pendulum-v1", 100_000, -200),
+    "ppo-lunarlander": Case("PPO", "LunarLander-v3", 1_000_000, 230),
+    "ppo-halfcheetah": Case("PPO", "HalfCheetah-v5", 1_000_000, 4_500),
     "a2c-cartpole": Case("A2C", "CartPole-v1", 500_000, 450),
     "recurrent-ppo-cue": _cue._replace(
         policy="MlpLstmPolicy", settings={**CUE, "policy_kwargs": {"lstm_hidden_size": 32}}

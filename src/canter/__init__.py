@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from canter.common import _paths
 from canter.core.errors import CanterError, CanterWarning
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from canter.api.families import HerReplayBuffer
     from canter.api.resuming import resume
     from canter.api.rollouts import rollout
+    from canter.api.sb3.contrib import QRDQN, TQC, MaskablePPO, RecurrentPPO
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,16 +44,20 @@ __all__ = [
     "ES",
     "IMPALA",
     "PPO",
+    "QRDQN",
     "R2D2",
     "SAC",
     "TD3",
+    "TQC",
     "ApeX",
     "CanterError",
     "CanterWarning",
     "Collector",
     "HerReplayBuffer",
+    "MaskablePPO",
     "OffPAC",
     "PartnerPPO",
+    "RecurrentPPO",
     "Trajectory",
     "WorldModel",
     "evaluate_policy",
@@ -62,6 +68,7 @@ __all__ = [
 
 # Imported on first use, so that `canter --help` does not wait for JAX.
 _HOMES = {
+    **dict.fromkeys(("MaskablePPO", "QRDQN", "RecurrentPPO", "TQC"), "sb3.contrib"),
     "Collector": "collecting",
     "HerReplayBuffer": "families",
     "Trajectory": "collecting",
@@ -72,8 +79,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "common":
-        return import_module("canter.common")
+    if name in _paths.PATHS:
+        return import_module(f"canter.{name}")
     if name in __all__:
         return getattr(import_module(f"canter.api.{_HOMES.get(name, 'algorithms')}"), name)
     raise AttributeError(f"module 'canter' has no attribute {name!r}")

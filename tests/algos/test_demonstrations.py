@@ -17,8 +17,8 @@ from canter.core.records import Update
 from canter.core.spaces import Layout
 from canter.run.datasets import read_dataset
 from tests.algos.test_probes import vector
-from tests.environments import Bandit, Counter, Sampled, box
-from tests.models import same_weights, small
+from tests.environments import Bandit, Counter, MethodMasked, Sampled, box
+from tests.models import same_weights, small, stop_at
 
 SPACES = {"observation_space": Counter.observation_space, "action_space": Counter.action_space}
 
@@ -212,3 +212,26 @@ def test_a_minari_data_set_brings_its_nested_spaces():
     canter.rollout("random", lambda: Sampled(seen), episodes=3, out="out")
     model = canter.BC("auto", dataset="out").learn(2)
     assert model.observation_space == seen and model.predict(seen.sample())[0] in (0, 1)
+
+
+def test_a_data_set_joins_a_saved_replay_and_a_resume_does_not_need_it():
+    np.savez("shown.npz", **demonstrations("CartPole-v1", ("random", 2)))
+    model = small("CartPole-v1", "DQN", dataset="shown.npz", run_dir="run")
+    shown = model.replay_buffer.size()
+    model.learn(32, stop_at(16)).save("model", replay=True)
+    held = model.replay_buffer.size()
+    assert (
+        canter.load("model", "CartPole-v1", dataset="shown.npz").replay_buffer.size()
+        == held + shown
+    )
+    Path("shown.npz").unlink()
+    assert canter.resume("run", callback=None).replay_buffer.size() == shown + 32
+
+
+def test_masks_and_arrays_out_of_step_are_named():
+    data = demonstrations("CartPole-v1", ("random", 2))
+    with pytest.raises(canter.CanterError, match="a data set holds none"):
+        small(MethodMasked, "DQN", dataset=data)
+    data["next_observations"] = np.roll(data["next_observations"], 7, 0)
+    with pytest.warns(canter.CanterWarning, match="out of step"):
+        small("CartPole-v1", "DQN", dataset=data)

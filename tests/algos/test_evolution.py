@@ -214,3 +214,8 @@ def test_a_world_model_takes_odd_colour_images_and_box_actions():
     ]
     assert held and all((x[0] == x[1]).all() and (x[1] != x[2]).all() for x in held)
     assert not same_weights(model, small(lambda: Sampled(seen, actions), "WorldModel"))
+
+
+def test_another_seed_keeps_the_best_policy():
+    (model := small(algorithm="ES").learn(1)).save("model")
+    assert canter.load("model", "CartPole-v1", seed=5).best_return == model.best_return > 0

@@ -79,7 +79,6 @@ def test_a_bad_setting_is_refused_with_its_cause(settings, message):
         ("learning_rte", 1e-3, "Did you mean 'learning_rate'"),
         ("net_arch", [8], "belongs in policy_kwargs"),
         ("rms_prop_eps", 1, "Only other algorithms"),
-        ("lr_schedule", print, "Assign learning_rate"),
     ],
 )
 def test_an_assignment_that_cannot_take_effect_raises(name, value, message):

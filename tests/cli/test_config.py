@@ -60,7 +60,7 @@ def test_values_mean_what_they_look_like(name, text, value):
     [
         ("c.yaml", "gama: 0.9", "Did you mean 'gamma'"),
         ("c.yaml", "eval_frq: 9", "Did you mean 'eval_freq'"),
-        ("c.yaml", "n_timesteps: 9", "called 'steps'"),
+        ("c.yaml", "total_timesteps: 9", "called 'steps'"),
         ("c.yaml", "gamma: 0,9", "gamma must be"),
         ("c.json", '{"gamma": "0.9"}', "Settings were read from c.json"),
         ("c.toml", "steps = 1.5", "steps must be a whole"),

@@ -26,21 +26,22 @@ from canter.api.offline import AdvantageModel, CloningModel
 from canter.api.partner_model import PartnerModel
 from canter.api.saving import SavedModel
 
-_SB3_HEAD = (
+SB3_HEAD = (
     "learning_rate buffer_size learning_starts batch_size tau gamma train_freq gradient_steps"
 )
-_SB3_REPLAY = "replay_buffer_class replay_buffer_kwargs optimize_memory_usage n_steps"
-_SB3_TAIL = "stats_window_size tensorboard_log policy_kwargs verbose seed device"
+SB3_REPLAY = "replay_buffer_class replay_buffer_kwargs optimize_memory_usage n_steps"
+SB3_TAIL = "stats_window_size tensorboard_log policy_kwargs verbose seed device"
 
 
-def _public(cls: type[Model]) -> Any:
+def register(cls: type[Model]) -> Any:
+    """Let `load` and the command line know it."""
     ALGORITHMS[cls._arguments.algorithm] = cls
     cls.__signature__ = cls._arguments.signature()  # type: ignore[attr-defined]
     cls.__doc__ = f"{cls.__doc__}\n\n{cls._arguments.help()}"
     return cls
 
 
-@_public
+@register
 class PPO(OnPolicyModel):
     """Proximal policy optimisation, with optional action masks, LSTM and gSDE."""
 
@@ -49,13 +50,13 @@ class PPO(OnPolicyModel):
         ppo.PPOConfig,
         "learning_rate n_steps batch_size n_epochs gamma gae_lambda clip_range clip_range_vf "
         "normalize_advantage ent_coef vf_coef max_grad_norm use_sde sde_sample_freq "
-        f"rollout_buffer_class rollout_buffer_kwargs target_kl {_SB3_TAIL}",
+        f"rollout_buffer_class rollout_buffer_kwargs target_kl {SB3_TAIL}",
     )
     _assemble = staticmethod(ppo.assemble)
     _log_interval = 1
 
 
-@_public
+@register
 class A2C(OnPolicyModel):
     """Advantage actor-critic, with optional action masks, LSTM and gSDE."""
 
@@ -64,13 +65,13 @@ class A2C(OnPolicyModel):
         a2c.A2CConfig,
         "learning_rate n_steps gamma gae_lambda ent_coef vf_coef max_grad_norm rms_prop_eps "
         "use_rms_prop use_sde sde_sample_freq rollout_buffer_class rollout_buffer_kwargs "
-        f"normalize_advantage {_SB3_TAIL}",
+        f"normalize_advantage {SB3_TAIL}",
     )
     _assemble = staticmethod(a2c.assemble)
     _log_interval = 100
 
 
-@_public
+@register
 class DQN(OffPolicyModel):
     """Deep Q-learning, with optional double, dueling, n-step, prioritised and quantile learning,
     action masks and an LSTM."""
@@ -78,8 +79,8 @@ class DQN(OffPolicyModel):
     _arguments = Arguments(
         "DQN",
         dqn.DQNConfig,
-        f"{_SB3_HEAD} {_SB3_REPLAY} target_update_interval exploration_fraction "
-        f"exploration_initial_eps exploration_final_eps max_grad_norm {_SB3_TAIL}",
+        f"{SB3_HEAD} {SB3_REPLAY} target_update_interval exploration_fraction "
+        f"exploration_initial_eps exploration_final_eps max_grad_norm {SB3_TAIL}",
     )
     _assemble = staticmethod(dqn.assemble)
 
@@ -92,45 +93,45 @@ class DQN(OffPolicyModel):
         return super()._gauges() | {"rollout/exploration_rate": self.exploration_rate}
 
 
-@_public
+@register
 class SAC(OffPolicyModel, StochasticModel):
     """Soft actor-critic for Box or Discrete actions, with options that give DroQ and TQC."""
 
     _arguments = Arguments(
         "SAC",
         sac.SACConfig,
-        f"{_SB3_HEAD} action_noise {_SB3_REPLAY} ent_coef target_update_interval target_entropy "
-        f"use_sde sde_sample_freq use_sde_at_warmup {_SB3_TAIL}",
+        f"{SB3_HEAD} action_noise {SB3_REPLAY} ent_coef target_update_interval target_entropy "
+        f"use_sde sde_sample_freq use_sde_at_warmup {SB3_TAIL}",
     )
     _assemble = staticmethod(sac.assemble)
 
 
-@_public
+@register
 class TD3(OffPolicyModel):
     """Twin delayed deep deterministic policy gradient."""
 
     _arguments = Arguments(
         "TD3",
         td3.TD3Config,
-        f"{_SB3_HEAD} action_noise {_SB3_REPLAY} policy_delay target_policy_noise "
-        f"target_noise_clip {_SB3_TAIL}",
+        f"{SB3_HEAD} action_noise {SB3_REPLAY} policy_delay target_policy_noise "
+        f"target_noise_clip {SB3_TAIL}",
     )
     _assemble = staticmethod(td3.assemble)
 
 
-@_public
+@register
 class DDPG(OffPolicyModel):
     """Deep deterministic policy gradient."""
 
     _arguments = Arguments(
         "DDPG",
         td3.DDPGConfig,
-        f"{_SB3_HEAD} action_noise {_SB3_REPLAY} {_SB3_TAIL.removeprefix('stats_window_size')}",
+        f"{SB3_HEAD} action_noise {SB3_REPLAY} {SB3_TAIL.removeprefix('stats_window_size')}",
     )
     _assemble = staticmethod(td3.assemble)
 
 
-@_public
+@register
 class IMPALA(VTraceModel):
     """An actor-critic whose workers keep collecting, with V-trace to correct for their lag."""
 
@@ -138,7 +139,7 @@ class IMPALA(VTraceModel):
     _assemble = staticmethod(impala.assemble)
 
 
-@_public
+@register
 class APPO(VTraceModel):
     """IMPALA with PPO's clipped objective, a target network and an optional KL penalty."""
 
@@ -146,7 +147,7 @@ class APPO(VTraceModel):
     _assemble = staticmethod(appo.assemble)
 
 
-@_public
+@register
 class ApeX(OffPolicyModel):
     """Double, dueling, n-step, prioritised DQN, whose actors each explore at their own rate."""
 
@@ -154,7 +155,7 @@ class ApeX(OffPolicyModel):
     _assemble = staticmethod(dqn.assemble)
 
 
-@_public
+@register
 class R2D2(OffPolicyModel):
     """Ape-X with an LSTM: sequences, stored state, burn-in and value rescaling."""
 
@@ -162,7 +163,7 @@ class R2D2(OffPolicyModel):
     _assemble = staticmethod(dqn.assemble)
 
 
-@_public
+@register
 class PartnerPPO(PartnerModel):
     """PPO with a task module that all partners share, and a small module for each."""
 
@@ -171,7 +172,7 @@ class PartnerPPO(PartnerModel):
     _log_interval = 1
 
 
-@_public
+@register
 class BC(CloningModel):
     """Behaviour cloning. In place of `env` it takes `observation_space` and `action_space`, or a
     Minari data set's own."""
@@ -180,7 +181,7 @@ class BC(CloningModel):
     _assemble = staticmethod(bc.Cloning)
 
 
-@_public
+@register
 class AWAC(AdvantageModel):
     """Advantage-weighted actor-critic: offline on demonstrations, and then online. With no `env`,
     as for `BC`, it stays offline."""
@@ -189,7 +190,7 @@ class AWAC(AdvantageModel):
     _assemble = staticmethod(awac.assemble)
 
 
-@_public
+@register
 class OffPAC(OffPolicyModel, StochasticModel):
     """An off-policy actor-critic on whole episodes, with a Retrace critic."""
 
@@ -197,7 +198,7 @@ class OffPAC(OffPolicyModel, StochasticModel):
     _assemble = staticmethod(offpac.assemble)
 
 
-@_public
+@register
 class ES(StrategyModel):
     """Evolution strategies, with mirrored perturbations and centred ranks."""
 
@@ -205,7 +206,7 @@ class ES(StrategyModel):
     _assemble = staticmethod(es.Evolution)
 
 
-@_public
+@register
 class WorldModel(DreamingModel):
     """A VAE and a mixture-density RNN of the environment, and a controller evolved on them."""
 
@@ -214,5 +215,5 @@ class WorldModel(DreamingModel):
 
 
 def load(path: Any, env: Any = None, **overrides: Any) -> Model:
-    """Open a saved model or a run folder, whatever its algorithm. See `PPO.load`."""
+    """Open a saved model, SB3's too, or a run folder, whatever its algorithm. See `PPO.load`."""
     return Model._open_saved(SavedModel.read(path), env, overrides)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from canter.api.presets import find_preset, overlay, presets
+from canter.api.sb3.stand_ins import in_plain_terms
 from canter.api.settings import RunSettings
 from canter.core.errors import SettingError, SettingTypeError, nearest, warn
 from canter.core.settings import Settings, refuse_unknown
@@ -13,20 +14,23 @@ from canter.nets.options import OPTION_NAMES
 
 # SB3 takes these, and Canter has nothing that they could mean, apart from their defaults.
 _SB3_ONLY = {"rollout_buffer_class": None, "rollout_buffer_kwargs": None, "_init_setup_model": True}
+_UNSAID = (("policy", "auto"), ("policy_kwargs", None))
 _SB3_ATTRIBUTES = {
     "lr": "Assign learning_rate.",
-    "lr_schedule": "Assign learning_rate: it takes a schedule too.",
     "num_timesteps": "learn counts from zero unless reset_num_timesteps=False.",
     "exploration_rate": "Assign exploration_schedule: it takes a number too.",
-    "env": "Load the model with the other environment: canter.load(path, env=...).",
 }
 
 
 class Arguments:
     _every_name: ClassVar[set[str]] = set()  # the settings of all algorithms
 
-    def __init__(self, algorithm: str, config: type[Settings], positional: str) -> None:
-        """`positional` lists the settings in the order of SB3's signature."""
+    def __init__(
+        self, algorithm: str, config: type[Settings], positional: str, defaults: Any = None
+    ) -> None:
+        """`positional` lists the settings in the order of SB3's signature. `defaults` is a function
+        from the given settings to those that stand in for the config's own defaults."""
+        self._defaults = defaults
         self.algorithm, self._config, self._positional = algorithm, config, positional.split()
         self.fields = config.fields() | RunSettings.fields()
         self._every_name.update(self.fields)
@@ -40,12 +44,18 @@ class Arguments:
             raise SettingTypeError(
                 f"{self.algorithm} got too many arguments, or one twice. Pass settings by name."
             )
-        given |= {"policy": policy, **settings}
+        given = in_plain_terms(given | {"policy": policy, **settings})
         for name, default in _SB3_ONLY.items():
             sb3_has_it = name in self._positional or name.startswith("_")
             if sb3_has_it and (given.pop(name, default) or None) != default:
                 raise SettingError(f"Canter has no use for SB3's {name}. Remove it.")
-        return self.split(self._with_preset(given, env))
+        given = self._with_preset(given, env)
+        if self._defaults:
+            own = self._defaults(given)
+            given = overlay(
+                own, {k: x for k, x in given.items() if k not in own or (k, x) not in _UNSAID}
+            )
+        return self.split(given)
 
     def split(self, values: Mapping[str, Any]) -> tuple[Any, RunSettings]:
         refuse_unknown(values, self.fields, self.algorithm)

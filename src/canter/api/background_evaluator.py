@@ -70,8 +70,7 @@ class BackgroundEvaluator(Evaluator):
         if cut := [each for each in played if each.cut]:
             warn_of_cuts(len(cut), len(played), self._envs, len(cut[0].rewards))
         row = {STEP: step, **self._note([each.episode for each in played], step)}
-        for writer in self._model.logger._writers:
-            writer.write(row, step)
+        self._model.logger._write(row, dict.fromkeys(row, ()), step)
         self._save(step, snapshot["model"])
 
     def close(self) -> None:

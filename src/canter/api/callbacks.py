@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from canter.api.logger import Logger
 from canter.core.errors import SettingTypeError, brief, warn
 from canter.core.records import State
-from canter.report.logger import Logger
 
 _HOOKS = (
     "init_callback",
@@ -41,6 +41,20 @@ class BaseCallback:
     @property
     def logger(self) -> Logger:
         return self.model.logger
+
+    @property
+    def training_env(self) -> Any:
+        return self.model.get_env()
+
+    def update_locals(self, locals_: dict[str, Any]) -> None:
+        """For a loop of your own. `learn` keeps `self.locals` current by itself."""
+        if locals_ is not self.locals:
+            self.locals.update(locals_)
+        self.update_child_locals(locals_)
+
+    def update_child_locals(self, locals_: dict[str, Any]) -> None:
+        for child in self._children():
+            child.update_locals(locals_)
 
     def init_callback(self, model: Any) -> None:
         self.model = model

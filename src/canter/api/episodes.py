@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from canter.api.sb3.live import InWorkers
 from canter.api.step_locals import step_locals
 from canter.api.stored_settings import absent
 from canter.core import errors, seeds
 from canter.core.errors import SettingError, UsageError
 from canter.core.records import Episode
+from canter.core.spaces import is_turned
 from canter.envs.interface import is_bare
 from canter.envs.make import Recipe, is_instance, kept_kwargs, make_envs
 from canter.envs.slots import Slots, closed_on_failure
@@ -65,7 +67,8 @@ def open_for(
     opponents: Any = None,
     partner: Any = None,
 ) -> Envs:
-    spaces, recipe = (model._observations, model._actions), _recipe(model, env)
+    env = model._source if isinstance(env, InWorkers) else env
+    recipe = _recipe(model, env)
     if opponents:
         if not (model._lineup and isinstance(opponents, Mapping)):
             raise SettingError("opponents is a dict by agent, and needs a model of several agents.")
@@ -79,7 +82,7 @@ def open_for(
         envs = make_envs(env, as_given)
         if recipe.frame_stack and not model._observations.matches(envs.observations, exactly=False):
             envs = make_envs(env, dataclasses.replace(as_given, frame_stack=recipe.frame_stack))
-        if recipe.wrappers and is_bare(env):
+        if recipe.wrappers and is_bare(env) and env is not model._vec_env:
             errors.warn(
                 "The model learnt with wrappers, and this instance has none. Wrap it, or pass an "
                 "id or a function, so that Canter does."
@@ -87,7 +90,9 @@ def open_for(
     else:
         envs = make_envs(env, recipe)
     model._check_agents(envs)
-    envs.check_spaces(*spaces, exactly=False)
+    seen = envs.observations if is_turned(envs.observations, model._observations) else None
+    envs.check_spaces(seen or model._observations, model._actions, exactly=False)
+    model._check_normalised(envs.env, "evaluated")
     _protect_training(model, envs, beside_training)
     envs.use_masking = getattr(model, "use_masking", None)
     return envs
@@ -145,7 +150,6 @@ def _round(
     predict = model._predict_joint if joint else model.predict
     chunk, step = envs.start(given), step_locals(model if joint else None, envs)
     envs.finished.clear()
-    step.step, step.finished = (chunk, 0), envs.finished
     (leaves, mask), state, cut = chunk.observation, None, 0
     playing = set(owed.nonzero()[0].tolist())
     returns, lengths = [0.0] * envs.count, [0] * envs.count
@@ -164,6 +168,7 @@ def _round(
         except VALUE_ERRORS as error:
             raise type(error)(f"predict returned {error}.") from None
         envs.step(action, chunk, 0)
+        step.move_to(chunk, 0, envs.finished)
         ended = {episode.slot: episode for episode in envs.finished}
         for i in sorted(slot for slot in playing if chunk.valid[0, slot]):
             if how.callback:

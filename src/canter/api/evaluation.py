@@ -7,6 +7,7 @@ import numpy as np
 
 from canter.api.episodes import Play, check_rewards, open_for, play
 from canter.api.model import Model
+from canter.api.sb3.habits import PolicyName
 from canter.core.errors import SettingError, SettingTypeError, ThresholdError, brief
 from canter.core.settings import flag, optional, real, whole
 from canter.envs.make import Recipe, make_envs
@@ -57,6 +58,7 @@ def evaluate_policy(
     threshold = optional(real())("reward_threshold", reward_threshold)
     seed = optional(whole(0))("seed", seed)
     use_masking = optional(flag)("use_masking", use_masking)
+    model = model._model if isinstance(model, PolicyName) else model
     if not hasattr(model, "predict"):
         raise SettingTypeError(f"{brief(model)} is no model. Open a file with canter.load.")
     if not (callback is None or callable(callback)):

@@ -14,7 +14,7 @@ from canter.api.learn_options import LearnOptions
 from canter.api.saving import model_state
 from canter.core import seeds
 from canter.core.errors import SettingError
-from canter.core.files import replacing
+from canter.core.files import replacing, set_aside
 from canter.core.records import Episode, State
 from canter.envs.make import is_instance
 from canter.envs.statistics import frozen_at
@@ -85,7 +85,7 @@ class Evaluator:
         model, step = self._model, self._model.num_timesteps
         with model._timing("evaluating"), self._apart(seed := self._seed(step)):
             played = play(model, self._envs, self.how._replace(seed=seed))
-        model.logger.name_to_value |= self._note(played, step)
+        model.logger._record_all(self._note(played, step))
         model.logger._row_wanted = True
         self._save(step, None)
 
@@ -114,6 +114,10 @@ class Evaluator:
         """`snapshot` is the model that was scored, unless that is the present one."""
         model = self._model
         with model._timing("saving"):
+            ours = model._folder and model._folder.path  # a run folder is its run's alone
+            for path in (self._log, self._best_path) if len(self.history["results"]) == 1 else ():
+                if path and ours not in path.parents:
+                    set_aside(path)
             if self._log:
                 with replacing(self._log) as file:
                     arrays: Any = {name: _padded(x) for name, x in self.history.items() if x}

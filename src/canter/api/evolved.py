@@ -87,7 +87,9 @@ class DreamingModel(EvolvedModel):
 
     def _read(self, layout: Any, given: Any) -> Arrays:
         try:
-            return read(layout, given, (len(layout.split(given)[0]),))
+            if not (count := len(layout.split(given)[0])):
+                raise SpaceError("an empty one")
+            return read(layout, given, (count,))
         except (*VALUE_ERRORS, TypeError) as error:
             raise SpaceError(f"The model needs a batch, and was given {error}.") from None
 

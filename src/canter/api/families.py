@@ -1,5 +1,6 @@
 """The methods that only some algorithms have."""
 
+import copy
 import functools
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from canter.api.model import Model
 from canter.api.prefill import prefill_script
 from canter.api.saving import replay_state
+from canter.api.sb3.buffers import ReplayView, RolloutView
+from canter.api.sb3.raw_replay import RawReplay
 from canter.core.errors import (
     EnvError,
     MissingFileError,
@@ -15,6 +18,7 @@ from canter.core.errors import (
     UsageError,
     warn,
 )
+from canter.core.records import State
 from canter.core.spaces import Layout, space_from_state
 from canter.data.hindsight import Hindsight
 from canter.data.lanes import SplitReplay
@@ -53,6 +57,10 @@ class StochasticModel(Model):
 
 
 class OnPolicyModel(StochasticModel):
+    @property
+    def rollout_buffer(self) -> RolloutView:
+        return RolloutView(self)
+
     def predict_values(
         self,
         observation: Any,
@@ -88,7 +96,7 @@ class OffPolicyModel(Model):
         if not config.asynchronous:
             replay = super()._make_store(shape, envs)
             check_replay_fits(replay.bytes_needed(), config.buffer_size)
-            return replay
+            return RawReplay(replay, envs) if getattr(envs, "normaliser", None) else replay  # type: ignore[arg-type]
         shares = envs.shares if isinstance(envs, Workers) else [range(envs.count)]
         make = config.lanes(seed, shape._replace(slots=len(shares[0])), len(shares))
         size, count = config.buffer_size, config.replay_shards
@@ -104,7 +112,8 @@ class OffPolicyModel(Model):
         super()._use(source, envs)
         view = getattr(self._trainer.store, "view", None)
         envs.final_masks = True
-        _check_wrappers(envs, hindsight=isinstance(view, Hindsight))
+        kept_raw = isinstance(self._trainer.store, RawReplay)
+        _check_wrappers(envs, hindsight=isinstance(view, Hindsight), kept_raw=kept_raw)
         if isinstance(view, Hindsight):
             view.compute_reward = envs.find_method("compute_reward")
             if view.compute_reward is None:
@@ -112,8 +121,6 @@ class OffPolicyModel(Model):
                     f"Hindsight needs {envs.name} to have compute_reward(achieved_goal, "
                     "desired_goal, info), working on batches. Add that method."
                 )
-        if self.dataset is not None:
-            self._fill_from(self.dataset, envs.count)
         if (prefill := self._algorithm.config.prefill) is not None:
             if isinstance(envs, Envs):
                 self._trainer.script = prefill_script(prefill, envs)
@@ -122,16 +129,51 @@ class OffPolicyModel(Model):
             elif isinstance(envs, Workers):
                 envs.make_script = functools.partial(prefill_script, prefill)
 
-    def _fill_from(self, source: Any, slots: int) -> None:
-        dataset, trainer = read_dataset(source, self._observations, self._actions), self._trainer
+    def _take_dataset(self, *, fresh: bool) -> None:
+        if self.dataset is None:
+            return
+        envs, trainer, slots = self._envs, self._trainer, self.n_envs
+        maskable = envs and envs.use_masking is not False and not self._actions.leaves[0].is_box
+        if envs and maskable and envs.find_method("action_masks"):
+            raise SettingError(
+                f"{envs.name} has action masks, and a data set holds none. Pass "
+                "use_masking=False, or fill the replay with prefill."
+            )
+        dataset = read_dataset(self.dataset, self._observations, self._actions)
         if dataset.steps > self.buffer_size // slots * slots:
             raise SettingError(
                 f"The data set has {dataset.steps:,} steps, and buffer_size={self.buffer_size:,} "
                 "would lose some. Raise it."
             )
         for chunk in dataset.chunks(slots):
-            trainer.store.add(self._algorithm.recorded(chunk))
-        trainer.fit_statistics(dataset.chunks(1), self.gamma)
+            getattr(trainer.store, "raw", trainer.store).add(self._algorithm.recorded(chunk))
+        if fresh:
+            trainer.fit_statistics(dataset.chunks(1), self.gamma)
+
+    @property
+    def replay_buffer(self) -> ReplayView:
+        """The replay, under SB3's names. Assigning another model's copies its steps."""
+        if "_replay_view" not in vars(self):
+            self._replay_view = ReplayView(self)
+        return self._replay_view
+
+    @replay_buffer.setter
+    def replay_buffer(self, other: ReplayView) -> None:
+        if not isinstance(other, ReplayView):
+            raise SettingError("replay_buffer takes only another Canter model's replay_buffer.")
+        self._refuse_while_learning("Assigning replay_buffer")
+        self._take_replay(copy.deepcopy(replay_state(other._model)), "the other model", True)
+
+    def _empty_replay(self) -> None:
+        self._refuse_while_learning("replay_buffer.reset")
+        if not self._envs:
+            raise UsageError("This model has no environment, and so no replay to empty.")
+        trainer = self._trainer
+        store = self._make_store(self._shape(self._envs), self._envs)
+        store.set_state(trainer.store.get_state())
+        trainer.store = store
+        trainer.leave_episodes()
+        self._use(self._source or self._envs, self._envs)
 
     def predict_q_values(
         self,
@@ -152,7 +194,9 @@ class OffPolicyModel(Model):
     def save_replay_buffer(self, path: Any) -> None:
         """Write the replay to `path`.pkl. That is SB3's name; the file holds no pickle."""
         with self._timing("saving"):
-            archive.write(_replay_path(path), replay_state(self), "replay")
+            archive.write(
+                archive.open_file(path, "write") or _replay_path(path), replay_state(self), "replay"
+            )
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """Replace the replay with a saved one, which was filled under the same settings.
@@ -162,10 +206,14 @@ class OffPolicyModel(Model):
         """
         if self._learning:
             raise UsageError("A replay cannot be loaded during learn.")
-        file = _replay_path(path)
-        if not file.is_file():
+        opened = archive.open_file(path, "read")
+        file = Path("<file>") if opened else _replay_path(path)
+        if not (opened or file.is_file()):
             raise MissingFileError(f"There is no replay at {file}.")
-        state, store = archive.read(file, "replay"), self._trainer.store
+        self._take_replay(archive.read(file, "replay", opened), file, truncate_last_traj)
+
+    def _take_replay(self, state: State, file: Any, truncate_last_traj: bool) -> None:
+        store = self._trainer.store
         for ours in self._observations, self._actions:
             theirs = Layout(space_from_state(state[f"{ours.role}_space"]), ours.role)
             if not ours.matches(theirs, exactly=True):
@@ -184,8 +232,9 @@ class OffPolicyModel(Model):
             self._trainer.leave_episodes()
 
 
-def _check_wrappers(envs: Slots, *, hindsight: bool) -> None:
-    fixes = dict.fromkeys(NORMALISERS, "Use normalize=True in its place")
+def _check_wrappers(envs: Slots, *, hindsight: bool, kept_raw: bool) -> None:
+    stale = NORMALISERS - {"VecNormalize"} if kept_raw else NORMALISERS
+    fixes = dict.fromkeys(stale, "Use normalize=True in its place")
     if hindsight:
         fixes["VecFrameStack"] = "Remove it"
     for name in sorted(fixes.keys() & envs.traits.classes):

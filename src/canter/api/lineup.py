@@ -138,7 +138,7 @@ class Lineup:
                 )
             except SpaceError as error:
                 raise SpaceError(f"Agent {agents[0]!r}: {error}") from None
-            normaliser = Normaliser(algorithm.policy.inputs.shapes) if how[3] else None
+            normaliser = Normaliser(algorithm.policy.inputs.shapes, how[3]) if how[3] else None
             learns = not recipe and name not in self._run.frozen
             seats = Seats(self.roster, agents, sees_state=bool(state) and not recipe)
             members[name] = Member(seats, algorithm, normaliser, learns, own=not recipe)

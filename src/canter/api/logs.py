@@ -6,6 +6,7 @@ import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from canter.api.log_formats import Format, TensorBoardOutputFormat
 from canter.core.records import State
 from canter.report.log_files import CsvWriter, JsonLinesWriter, TensorBoardWriter
 from canter.report.logger import Row, TerminalWriter, Writer
@@ -20,6 +21,7 @@ class _Verbose(TerminalWriter):
     """Prints while `model.verbose` is set, which a callback may change."""
 
     def __init__(self, model: "Model") -> None:
+        super().__init__()
         self._model = model
 
     def write(self, row: Row, step: int) -> None:
@@ -43,23 +45,35 @@ class Logs(Writer):
     def open(self, stack: contextlib.ExitStack, config: dict[str, Any]) -> None:
         model, folder, saved = self._model, self._model._folder, self._saved
 
-        def add(writer: Any) -> Any:
+        formats = model.logger.output_formats
+
+        def offer(each: Format) -> None:
+            formats.append(each)
+            stack.callback(lambda: formats.remove(each) if each in formats else None)
+
+        def add(writer: Any, name: str = "tracker") -> Any:
             self._writers.append(stack.enter_context(contextlib.closing(writer)))
+            offer(
+                TensorBoardOutputFormat(writer) if name == "tensorboard" else Format(writer, name)
+            )
             return writer
 
-        add(_Verbose(model))
+        if not any(getattr(each, "name", None) == "stdout" for each in formats):
+            add(_Verbose(model), "stdout")
         rows, loggers, ahead = saved["rows"] if saved else {}, model._run.loggers, -1
         if folder:
-            self._files["csv"] = csv = add(CsvWriter(folder.progress, rows.get("csv")))
+            self._files["csv"] = csv = add(CsvWriter(folder.progress, rows.get("csv")), "csv")
             if saved and not all(isinstance(logger, str) for logger in loggers):
                 ahead = folder.note_tracked(str(model._tracker_id), csv.dropped_to)
             if "jsonl" in loggers:
-                self._files["jsonl"] = add(JsonLinesWriter(folder.json_lines, rows.get("jsonl")))
+                self._files["jsonl"] = add(
+                    JsonLinesWriter(folder.json_lines, rows.get("jsonl")), "json"
+                )
         if root := self._tensorboard_root():
             name = saved and saved["tensorboard"] and Path(saved["tensorboard"]).name
             self._tensorboard = Path(root, name) if name else self._new_tensorboard(root)
             forget_from = self._last_step + 1 if saved else model.num_timesteps + 1
-            add(TensorBoardWriter(self._tensorboard, forget_from))
+            add(TensorBoardWriter(self._tensorboard, forget_from), "tensorboard")
         for logger in loggers:
             if isinstance(logger, dict):
                 where = folder.path if folder else None
@@ -67,8 +81,10 @@ class Logs(Writer):
                 add(Skipping(tracker, ahead))
             elif not isinstance(logger, str):
                 add(Skipping(UserTracker(logger), ahead))
-        model.logger._writers = [self]
-        stack.callback(setattr, model.logger, "_writers", ())
+        offer(Format(self, "steps"))
+        if model.logger.dir is None and (self._tensorboard or folder):
+            model.logger.dir = str(self._tensorboard or folder.path)  # type: ignore[union-attr]
+            stack.callback(setattr, model.logger, "dir", None)
 
     def _tensorboard_root(self) -> str | Path | None:
         run, folder = self._model._run, self._model._folder
@@ -88,8 +104,6 @@ class Logs(Writer):
 
     def write(self, row: Row, step: int) -> None:
         self._last_step = max(self._last_step, step)  # a background evaluation comes late
-        for writer in self._writers:
-            writer.write(row, step)
 
     def sync(self) -> None:
         for writer in self._writers:

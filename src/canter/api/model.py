@@ -14,9 +14,12 @@ from canter.api.arguments import Arguments
 from canter.api.evaluator import Evaluator
 from canter.api.learn_options import LearnOptions
 from canter.api.lineup import Lineup, predict_each, refuse_team_settings, renamed
+from canter.api.logger import Logger
 from canter.api.opening import open_envs
 from canter.api.prediction import Predictor, Query
 from canter.api.saving import Parked, SavedModel, save_model
+from canter.api.sb3.habits import Sb3Habits
+from canter.api.sb3.loading import split_overrides, wants_replay
 from canter.api.session import Session
 from canter.api.settings import RunSettings
 from canter.api.step_locals import StepLocals
@@ -34,11 +37,10 @@ from canter.core.settings import Settings, flag, refuse_unknown
 from canter.core.spaces import Layout
 from canter.data.normaliser import Normaliser
 from canter.data.ring import Shape
-from canter.envs.make import describing_id
+from canter.envs.make import describing_id, is_instance, kept_kwargs
 from canter.envs.slots import Slots, closed_on_failure
 from canter.ops.devices import Devices
 from canter.report.episodes import RecentEpisodes
-from canter.report.logger import Logger
 from canter.run import runtime
 from canter.run.asynchronous import AsynchronousTrainer
 from canter.run.folder import RunFolder
@@ -47,11 +49,11 @@ from canter.run.trainer import Trainer
 from canter.run.worker import Worker
 from canter.run.workers import Workers
 
-_UNSET: Any = object()
+UNSET: Any = object()
 ALGORITHMS: dict[str, type["Model"]] = {}  # by name; `algorithms.py` fills it
 
 
-class Model:
+class Model(Sb3Habits):
     """Every setting is also an attribute. Assigning one takes effect, or raises."""
 
     _arguments: ClassVar[Arguments]
@@ -75,8 +77,17 @@ class Model:
             self._lineup = lineup = Lineup(envs.traits.roster, run) if envs.traits.roster else None
             self._build(config, run, envs.observations, envs.actions, envs, network_seed)
             self._use(env, envs)
+            self._take_dataset(fresh=True)
             for name, source in lineup.sources.items() if lineup else ():
                 self.set_parameters(renamed(source, name), exact_match=False)
+
+    @classmethod
+    def _bare(cls, config: Any, run: RunSettings, observations: Layout, actions: Layout) -> Self:
+        """For one agent, with no environment."""
+        model = cls.__new__(cls)
+        model._held, model._lineup = contextlib.ExitStack(), None
+        model._build(config, run, observations, actions, None)
+        return model
 
     @classmethod
     def _open(cls, env: Any, config: Any, run: RunSettings) -> Slots:
@@ -115,16 +126,13 @@ class Model:
             refuse_team_settings(config, run)
             how = {"seed": self._network_seed, "normalize": run.normalize, "devices": devices}
             algorithm = type(self)._assemble(config, observations, actions, **how)
-            normaliser = Normaliser(algorithm.policy.inputs.shapes) if run.normalize else None
+            normaliser = (
+                Normaliser(algorithm.policy.inputs.shapes, run.normalize) if run.normalize else None
+            )
         self._algorithm, script = algorithm, at_random(actions)
         if lineup:
             script = at_random(actions, lineup.roster, lineup.bystanders)
-            if isinstance(envs, Workers):
-                envs.make_script = functools.partial(random_script, kept=lineup.bystanders)
-        store: Any = Parked()
-        if envs:
-            shape = Shape(observations, actions, envs.count, envs.traits.stacking)
-            store = self._make_store(shape, envs)
+        store: Any = self._make_store(self._shape(envs), envs) if envs else Parked()
         loop = AsynchronousTrainer if config.asynchronous else self._loop
         self._trainer = loop(algorithm, store, normaliser, script, seed, devices)
         self._predictor = Predictor(self._trainer, observations, actions)
@@ -140,6 +148,12 @@ class Model:
         self._evaluator: Evaluator | None = None
         self._tracker_id: str | None = None
         self._tensorboards: dict[Path, Path] = {}
+
+    def _shape(self, envs: Slots) -> Shape:
+        return Shape(self._observations, self._actions, envs.count, envs.traits.stacking)
+
+    def _take_dataset(self, *, fresh: bool) -> None:
+        """Put any demonstrations in the replay. A `fresh` model's statistics start from them."""
 
     def _make_store(self, shape: Shape, envs: Slots) -> Any:
         return self._algorithm.make_store(self.seed, shape)
@@ -162,17 +176,64 @@ class Model:
     def _use(self, source: Any, envs: Slots) -> None:
         self._source, self._envs = None if source is envs else source, envs
         self._env_id = self._env_id if source is envs else describing_id(source)
-        self._constants = envs.traits.constants
+        self._constants, self._vec_env = envs.traits.constants, None
         self._run = dataclasses.replace(self._run, n_envs=envs.count)
+        if self._lineup and isinstance(envs, Workers):
+            envs.make_script = functools.partial(random_script, kept=self._lineup.bystanders)
+
+    def _rebind(self, env: Any) -> None:
+        """Learn on in other environments. If they do not fit, the present ones stay."""
+        run, trainer = self._run, self._trainer
+        changes: Any = {"env_kwargs": kept_kwargs(run.env_kwargs, self._env_id, env)}
+        changes |= {"n_envs": None} if is_instance(env) else {}
+        if hasattr(env, "step_wait") and env.observation_space == self.observation_space:
+            changes |= {"wrappers": None, "frame_stack": None}  # it has what they would give
+        run = dataclasses.replace(run, **changes)
+        envs, held = self._open(env, self._algorithm.config, run), self._held
+        with closed_on_failure(envs):
+            self._check_agents(envs)
+            envs.check_spaces(self._observations, self._actions, exactly=True)
+            self._check_normalised(getattr(envs, "env", None), "given an environment")
+            old: Any = trainer.store
+            self._held = contextlib.ExitStack()
+            try:
+                store = self._make_store(self._shape(envs), envs)
+                store.set_state(old.get_state())
+                contents = old.contents() if self._has_replay else None
+                if contents and (isinstance(old, Parked) or getattr(old, "added", 1)):
+                    store.set_contents(contents)
+            except BaseException:
+                self._held.close()
+                self._held = held
+                raise
+        before, trainer.store, self._run = self._envs, store, run
+        trainer.leave_episodes()
+        self._inexact, self._vec_statistics = None, None
+        self._use(env, envs)
+        with held:
+            if before and before.identities().isdisjoint(envs.identities()):
+                before.close()
 
     @classmethod
-    def load(cls, path: Any, env: Any = None, **overrides: Any) -> Self:
-        """Open a saved model or a run folder. `env` is needed only to learn on.
+    def load(
+        cls,
+        path: Any,
+        env: Any = None,
+        device: Any = "auto",
+        custom_objects: Any = None,
+        **overrides: Any,
+    ) -> Self:
+        """Open a saved model, one of SB3's, or a run folder. `env` is needed only to learn on.
 
-        `overrides` replace saved settings, and give back the functions and classes that a file
-        never holds, such as `features_extractor_class`.
+        Args:
+            path: may also be an open file.
+            overrides: replace saved settings, as `custom_objects` do, and give back the functions
+                and classes that a file never holds, such as `features_extractor_class`. Further,
+                `vec_normalize` brings a VecNormalize's statistics into the model, from their path
+                or for True from the model's own file; `force_reset=True` drops the saved episodes.
         """
         saved = SavedModel.read(path)
+        overrides |= {"device": device, "custom_objects": custom_objects}
         if saved.algorithm != cls._arguments.algorithm:
             raise SettingError(
                 f"{saved.path} holds a {saved.algorithm} model, not {cls._arguments.algorithm}. "
@@ -196,8 +257,12 @@ class Model:
     def _restore(
         cls, saved: SavedModel, env: Any, overrides: Any, folder: RunFolder | None = None
     ) -> Self:
+        overrides, extras = split_overrides(overrides)
         if folder:
             overrides = {**overrides, "run_dir": folder.path}
+        unabsorbed = saved.state
+        if extras.vec_normalize:
+            saved.absorb(extras.vec_normalize)
         config, run = saved.settings(cls._arguments, env, overrides)
         model = cls.__new__(cls)
         model._held = contextlib.ExitStack()
@@ -210,6 +275,9 @@ class Model:
                 model._check_agents(envs)
                 if model._lineup and envs.traits.roster:  # it may come in its other form
                     model._lineup.roster.in_turns = envs.traits.roster.in_turns
+                saved.adapt(envs.observations)
+                if extras.vec_normalize and saved.state is not unabsorbed:
+                    saved.absorb(extras.vec_normalize)
                 envs.check_spaces(saved.observations, saved.actions, exactly=True)
             with saved.bounding_networks():
                 spaces = saved.observations, saved.actions
@@ -218,20 +286,28 @@ class Model:
             if envs:
                 model._use(env, envs)
             saved.fill(model)
+            if envs and not (folder and model._trainer.store.added):  # a resume has them already
+                model._take_dataset(fresh=False)
+            extras.finish(model)
         return model
 
-    def save(self, path: Any, replay: bool = False) -> None:
+    def save(
+        self, path: Any, replay: bool = False, *, exclude: Any = None, include: Any = None
+    ) -> None:
         """Write `path`.zip, with all that is needed to predict and to learn on.
 
-        `replay` adds an off-policy model's replay. Without it, that refills before updates go on.
+        `path` may be an open file. `replay` adds an off-policy model's replay; without it, that
+        refills before updates go on. SB3's `include=["replay_buffer"]` does the same, and its
+        `exclude` may name whatever is never saved.
         """
-        save_model(self, path, flag("replay", replay))
+        replay = flag("replay", replay) or wants_replay(self, exclude, include)
+        save_model(self, path, replay)
 
     def learn(
         self,
         total_timesteps: float,
         callback: Any = None,
-        log_interval: int | None = _UNSET,
+        log_interval: int | None = UNSET,
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
@@ -264,7 +340,7 @@ class Model:
             eval_workers: evaluate a snapshot on so many further workers, while training goes on.
         """
         refuse_unknown(unknown, LearnOptions.fields(), "learn")
-        interval = self._log_interval if log_interval is _UNSET else log_interval
+        interval = self._log_interval if log_interval is UNSET else log_interval
         usual: Any = (
             total_timesteps,
             callback,
@@ -278,6 +354,12 @@ class Model:
         return self
 
     def _learn(self, options: LearnOptions, resumed: State | None = None) -> None:
+        if self._learning:
+            raise UsageError("learn was called from its own callback. Let the first call return.")
+        with self._having_env():
+            self._run_session(options, resumed)
+
+    def _run_session(self, options: LearnOptions, resumed: State | None) -> None:
         envs = self._ready_to_learn(options, bool(resumed))
         config = {
             "canter": canter.__version__,
@@ -311,12 +393,10 @@ class Model:
     def _ready_to_learn(self, options: LearnOptions, resumed: bool) -> Slots:
         progress, total = self._trainer.progress, options.total_timesteps
         progress.stored = self._trainer.store.added
-        if self._learning:
-            raise UsageError("learn was called from its own callback. Let the first call return.")
         if self._envs is None:
             raise UsageError(
                 "This model has no environment: it was loaded without one, or closed. To learn "
-                "on, pass one: canter.load(path, env=...)."
+                "on, pass one: canter.load(path, env=...), or model.set_env(env)."
             )
         values = self._settings()
         for lacking in stored_settings.absent(values):
@@ -329,6 +409,13 @@ class Model:
             warn(f"This run will differ from one that never stopped: {self._inexact}.")
         self._inexact = None
         return self._envs
+
+    def _set_masking(self, wanted: bool) -> None:
+        self._refuse_while_learning("use_masking")
+        self._algorithm.config = dataclasses.replace(self._algorithm.config, use_masking=wanted)
+        self._trainer.leave_episodes()
+        if self._envs:
+            self._envs.use_masking = wanted
 
     def _note_masks(self, envs: Slots) -> None:
         masked = envs.masked or bool(self._lineup and envs.find_method("masks_in_infos")())
@@ -402,11 +489,22 @@ class Model:
         """A copy of the weights ("policy"), the optimiser's state, and any running statistics."""
         return parameters.get_parameters(self._trainer, self._algorithm.packings)
 
-    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True) -> None:
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto"
+    ) -> None:
         """Take what `get_parameters` gave, or a saved model's. The optimiser may be left out."""
+        if runtime.check_device("device", device) not in (
+            "auto",
+            self.device,
+            self._trainer.device.platform,
+        ):
+            raise SettingError(
+                f"The model is on {self._trainer.device}. To move it, load it with device=..."
+            )
         given = load_path_or_dict
         if not isinstance(given, Mapping):
-            given = SavedModel.read(given).parameters
+            (saved := SavedModel.read(given)).adapt(self._observations)
+            given = saved.parameters
         parameters.set_parameters(self._trainer, self._algorithm.packings, given, exact_match)
 
     def export_onnx(self, path: Any, *, agent: Any = None, partner: Any = None) -> None:
@@ -426,6 +524,7 @@ class Model:
                 with self._held, contextlib.closing(self._envs):
                     self._trainer.detach()
             finally:
+                self._outer_statistics()
                 self._envs = None
 
     def __enter__(self) -> Self:
@@ -467,7 +566,12 @@ class Model:
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._arguments.fields:
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+            network = name in ("actor", "critic", "critic_target", "q_net", "q_net_target")
+            hint = (
+                ". Its networks answer through predict, predict_q_values and get_parameters"
+                * network
+            )
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
         holder = self._run if name in self._arguments.run_names else self._algorithm.config
         value = getattr(holder, name)
         if isinstance(value, Settings):
@@ -476,9 +580,12 @@ class Model:
         return MappingProxyType(_copied(value)) if isinstance(value, dict) else _copied(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("_") or not self._arguments.is_assignable(name):
+        settable = getattr(getattr(type(self), name, None), "fset", None)
+        if name.startswith("_") or settable or not self._arguments.is_assignable(name):
             super().__setattr__(name, value)
         elif name in self._arguments.run_names:
+            if name == "tensorboard_log":
+                self._refuse_while_learning(name)
             self._run = dataclasses.replace(self._run, **{name: value})
         else:
             config = dataclasses.replace(self._algorithm.config, **{name: value})

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+from canter.api.sb3.dummy import DummyVecEnv
+from canter.api.sb3.raw_replay import outer_normaliser
 from canter.api.settings import RunSettings
 from canter.core.errors import SettingError
+from canter.envs.copies import Copies
 from canter.envs.make import make_envs
 from canter.envs.slots import Slots, closed_on_failure
+from canter.envs.vector import Sb3Vector
 from canter.run.workers import Workers
 
 
@@ -27,6 +31,10 @@ def open_envs(env: Any, config: Any, run: RunSettings, worker: type) -> Slots:
         envs = Workers(env, run.recipe(config), run.workers, run.where(), worker)
     else:
         envs = make_envs(env, run.recipe(config))
+        if type(env) is DummyVecEnv and not any(env._options):
+            envs = Copies(env.envs, owned=False)  # which is faster, and resumes exactly
+        elif isinstance(envs, Sb3Vector):
+            envs.normaliser = outer_normaliser(envs)
     envs.use_masking, envs.info_keys = getattr(config, "use_masking", None), run.info_keys
     with closed_on_failure(envs):
         if run.normalize and "VecNormalize" in envs.traits.classes:

@@ -10,7 +10,7 @@ import numpy as np
 from canter.core import seeds
 from canter.core.errors import NonFiniteError, SpaceError, UsageError, brief
 from canter.core.records import Arrays, Observation, Params, State
-from canter.core.spaces import Layout
+from canter.core.spaces import Layout, Leaf
 from canter.envs.actions import action_decoder
 from canter.envs.joint import offered_mask
 from canter.envs.masks import MaskReader
@@ -34,6 +34,7 @@ class Predictor:
         algorithm: Any = trainer.algorithm
         self._algorithm, self.policy = algorithm, algorithm.policy
         self.finds_masks = False  # in the observation, where PettingZoo has them
+        self._has_images = any(leaf.is_image for leaf in observations.leaves)
         self.sees_state, self._explores = False, True
         self._share: Callable[[Params], Params] | None = None
         self._shared: tuple[Params, Params] | None = None  # the trainer's, and its own of those
@@ -80,6 +81,9 @@ class Predictor:
 
     def _read(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> Query:
         lead = self.observations.leaves[0]
+        if self._has_images:
+            parts = map(_turned, self.observations.leaves, self.observations.split(observation))
+            observation = self.observations.join(parts)
         shape = numeric(self.observations.split(observation)[0], lead.name).shape
         single = len(shape) != len(lead.shape) + 1
         leaves = read(self.observations, observation, () if single else shape[:1])
@@ -159,6 +163,9 @@ class Predictor:
             raise UsageError("A central critic's values need the state, and not an observation.")
         return self._unbatch(query, self._call("values", query)[0])
 
+    def log_probs(self, query: Query, samples: Arrays) -> Any:
+        return self._unbatch(query, self._call("log_probs", query, samples)[0])
+
     def q_values(self, query: Query, actions: Any) -> Any:
         if (actions is None) == self.policy.continuous:
             need = (
@@ -188,6 +195,13 @@ class Predictor:
 
     def set_state(self, state: State) -> None:
         self._generator.bit_generator.state = state["generator"]
+
+
+def _turned(leaf: Leaf, value: Any) -> Any:
+    """As in SB3, an image may come with its channels at either end."""
+    if leaf.is_image and leaf.shape != getattr(value, "shape", ())[-3:] == leaf.turned_shape:
+        return np.moveaxis(value, *((-1, -3) if leaf.channels_first else (-3, -1)))
+    return value
 
 
 def _is_rows(masks: Any, count: int) -> bool:

@@ -10,6 +10,8 @@ import canter
 from canter.api import stored_settings
 from canter.api.arguments import Arguments
 from canter.api.lineup import Lineup
+from canter.api.sb3 import statistics
+from canter.api.sb3.loading import ARGUMENTS
 from canter.api.settings import RunSettings
 from canter.core.errors import (
     FormatError,
@@ -20,8 +22,10 @@ from canter.core.errors import (
     UsageError,
     warn,
 )
+from canter.core.normalising import check_normalize
 from canter.core.records import State
 from canter.core.roster import Roster
+from canter.core.settings import refuse_unknown
 from canter.core.spaces import Layout, space_from_state, space_to_state
 from canter.envs.make import describing_id, is_instance, kept_kwargs
 from canter.nets.layers import at_most
@@ -65,6 +69,7 @@ def model_state(model: "Model") -> State:
         "network_seed": model._network_seed,
         "team": model._lineup and model._lineup.get_state(),
         "masked": model._masked,
+        "vec_normalize": model._outer_statistics(),
         "parameters": model.get_parameters(),
         "trainer": model._trainer.get_state(),
         "predictor": model._predictor.get_state(),
@@ -75,7 +80,8 @@ def model_state(model: "Model") -> State:
 def save_model(model: "Model", path: Any, replay: bool) -> None:
     with model._timing("saving"):
         more = {"replay": replay_contents(model)} if replay and model._has_replay else {}
-        archive.write(model_path(path), model_state(model) | more)
+        target = archive.open_file(path, "write") or model_path(path)
+        archive.write(target, model_state(model) | more)
 
 
 def replay_state(model: "Model") -> State:
@@ -134,8 +140,31 @@ class SavedModel:
 
     @classmethod
     def read(cls, path: Any) -> "SavedModel":
-        found = find_model(path)
-        return _furthest(found) if isinstance(found, RunFolder) else cls(found, archive.read(found))
+        file = archive.open_file(path, "read")
+        found = Path(str(getattr(path, "name", "<file>"))) if file else find_model(path)
+        if isinstance(found, RunFolder):
+            return _furthest(found)
+        if archive.is_sb3_model(file or found):
+            from canter.api.sb3.importing import Sb3Model
+
+            return Sb3Model(found, file or found)
+        return cls(found, archive.read(found, file=file))
+
+    def adapt(self, observations: Layout) -> None:
+        """To the environment's own form of the observation, where the file leaves that open."""
+
+    def absorb(self, source: Any) -> None:
+        """Take a VecNormalize's statistics inside: from its file, or for True the model's own."""
+        state = self.state
+        found = state.get("vec_normalize") if source is True else statistics.read(source)
+        if not found or self.values["normalize"] or state.get("team"):
+            cause = "normalises already" if found else "holds no statistics: give their path"
+            raise SettingError(f"vec_normalize does not apply, since {self.path} {cause}.")
+        how, arrays = statistics.as_normalize(found, self.observations)
+        if normalize := check_normalize("normalize", how):
+            self.values["normalize"], self.parameters["normalize"] = normalize, arrays
+            state["trainer"]["normaliser"] = {"running": [], "waiting": []}
+        state["vec_normalize"] = state["trainer"]["collector"] = None
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -171,6 +200,7 @@ class SavedModel:
             saved["env_kwargs"] = kept_kwargs(saved["env_kwargs"], self.env_id, env)
         elif env is not None and (is_instance(env) or describing_id(env) != self.env_id):
             saved["env_kwargs"] = {}  # the new ones replace them, and do not add to them
+        refuse_unknown(overrides, [*arguments.fields, *ARGUMENTS, *_lacking(saved)], "load")
         config, run = arguments.split(stored_settings.with_overrides(saved, overrides))
         self._refuse_changes(before, (config, run))
         options = _options(config)
@@ -218,7 +248,7 @@ class SavedModel:
             trainer.set_state(state["trainer"])
             model._episodes.set_state(state["episodes"])
             model._predictor.set_state(state["predictor"])
-            model._masked = bool(state["masked"])
+            model._masked, model._vec_statistics = bool(state["masked"]), state.get("vec_normalize")
             if "replay" in state:
                 trainer.store.set_contents(state["replay"])  # type: ignore[attr-defined]
         recast = (
@@ -231,7 +261,10 @@ class SavedModel:
             trainer.leave_episodes()
         if reseeded:  # then every random number comes from the new seed
             trainer.leave_episodes()
-            trainer.store.set_state(fresh or trainer.store.get_state())
+            learnt = {
+                key: x for key, x in (trainer.store.get_state() or {}).items() if key == "notes"
+            }
+            trainer.store.set_state(fresh | learnt if fresh else trainer.store.get_state())
         if model._has_replay and model._envs and "replay" not in state:
             self._find_replay(model)
 
@@ -256,6 +289,10 @@ class SavedModel:
             return
         if self.state["trainer"]["progress"]["stored"]:
             model._inexact = "the model was saved without its replay, which must fill again first"
+
+
+def _lacking(values: Mapping[str, Any]) -> list[str]:
+    return [each.setting for each in stored_settings.absent(dict(values))]
 
 
 def _options(config: Any) -> dict[str, Any]:

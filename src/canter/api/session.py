@@ -16,7 +16,6 @@ from canter.api.step_locals import step_locals
 from canter.core.errors import WorkerError, warn
 from canter.core.records import Episode, State
 from canter.envs.slots import Slots
-from canter.report.log_files import plain_value
 from canter.report.phases import Phases
 from canter.run.collector import Watch
 from canter.run.driven import DrivenTrainer
@@ -41,7 +40,7 @@ class Session:
         self._watch.reads_infos = self._callback is not None
         self.phases = Phases(self._watch.seconds, self._trainer.phases)
         self._signal = Interruption(self._wake, terminate=model._folder is not None)
-        name = options.tb_log_name or model._arguments.algorithm
+        name = options.tb_log_name or type(model).__name__
         fresh = options.reset_num_timesteps
         self.logs = Logs(model, name, fresh=fresh, saved=saved["logs"] if saved else None)
         self._checkpoints = model._folder and Checkpoints(model, model._folder, self)
@@ -52,7 +51,10 @@ class Session:
         )
         if self._evaluator and self._checkpoints:
             self._evaluator.on_score = self._checkpoints.offer_best
-        self._locals, self.cleanup = step_locals(model, envs, self=model), contextlib.ExitStack()
+        shown = "callback", "log_interval", "reset_num_timesteps", "progress_bar"
+        constants = {key: getattr(options, key) for key in shown} | {"tb_log_name": name}
+        self._locals = step_locals(model, envs, self=model, **constants)
+        self.cleanup, self.shows_bar = contextlib.ExitStack(), options.progress_bar
 
     def run(self, config: dict[str, Any]) -> None:
         with self.cleanup as stack:
@@ -64,8 +66,8 @@ class Session:
             self._begin()
             self.logs.open(stack, config)
             try:
+                self._start(config)
                 with self._progress_bar():
-                    self._start(config)
                     finished = self._listen()
                 self._end(finished)
             except (Exception, KeyboardInterrupt) as error:
@@ -103,8 +105,7 @@ class Session:
                 setattr(self, f"_{name}", int(self._saved[name]))
             self._passed = self._saved["passed"]
             self.phases.set_state(self._saved["phases"])
-            model.logger.name_to_value = dict(self._saved["recorded"])
-            model.logger._row_wanted = self._saved["row_wanted"]
+            model.logger._set_state(self._saved)
             if self._evaluator and self._saved["evaluator"]:
                 self._evaluator.set_state(self._saved["evaluator"])
         self._saved_at = self.phases.elapsed
@@ -114,7 +115,7 @@ class Session:
             warn(f"eval_freq={every:,} is past the budget, so the run may never be evaluated.")
 
     def _progress_bar(self) -> Any:
-        if not self.options.progress_bar:
+        if not self.shows_bar:
             return contextlib.nullcontext()
         from canter.report.progress_bar import progress_bar
 
@@ -158,8 +159,7 @@ class Session:
                 collector: Any = trainer.collector
                 finished, answer = self._count_episodes(), True
                 if callback:
-                    self._locals.step = collector.chunk, collector.filled - 1
-                    self._locals.finished = finished
+                    self._locals.move_to(collector.chunk, collector.filled - 1, finished)
                     started = time.perf_counter() - seconds["evaluating"] - seconds["saving"]
                     answer = callback.on_step()
                     ended = time.perf_counter() - seconds["evaluating"] - seconds["saving"]
@@ -185,7 +185,7 @@ class Session:
         if not (count and self._callback):
             return True
         self._count_episodes()
-        self._locals.step = None
+        self._locals.move_to(None, 0, [])
         with self.phases.timing("callbacks"):
             return all(goes_on(self._callback.on_step()) for _ in range(count))
 
@@ -248,7 +248,7 @@ class Session:
             if updated and progress.updates > self._logged_updates:
                 row |= {f"train/{name}": value for name, value in self._trainer.metrics().items()}
                 row["train/n_updates"] = self._logged_updates = progress.updates
-            model.logger.name_to_value |= row
+            model.logger._record_all(row)
             model.logger.dump(progress.steps)
         self._logged_step = progress.steps
 
@@ -265,10 +265,11 @@ class Session:
         if unlogged or model.logger._row_wanted:
             self._log(updated=isinstance(self._trainer, DrivenTrainer))
         if self._callback:
+            self._locals.check_unchanged()
             self._callback.on_training_end()
         if checkpoints:
             checkpoints.end(finished)
-        if model._run.verbose or self.options.progress_bar:
+        if model._run.verbose or self.shows_bar:
             print(self.phases.summary(), file=sys.stdout if model._run.verbose else sys.stderr)
 
     def get_state(self) -> State:
@@ -278,8 +279,7 @@ class Session:
             "passed": self._passed,
             "seconds_left": left if 0 < left < math.inf else None,
             "phases": self.phases.get_state(),
-            "recorded": {key: plain_value(value) for key, value in logger.name_to_value.items()},
-            "row_wanted": logger._row_wanted,
+            **logger._get_state(),
             "logs": self.logs.get_state(),
             "evaluator": self._evaluator and self._evaluator.get_state(),
             "callback": self._callback and callback_state(self._callback),

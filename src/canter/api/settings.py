@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from canter.core.errors import SettingError, SettingTypeError, brief
+from canter.core.normalising import check_normalize
 from canter.core.settings import (
     Settings,
     flag,
@@ -84,7 +85,7 @@ class RunSettings(Settings):
         "Above 0, print each row of the log.",
     )
     tensorboard_log: str | None = setting(
-        None, optional(check_path), "A folder for TensorBoard logs.", fixed=True
+        None, optional(check_path), "A folder for TensorBoard logs."
     )
     stats_window_size: int = setting(
         100, whole(1), "Episodes that the logged means cover.", fixed=True
@@ -130,8 +131,11 @@ class RunSettings(Settings):
         "Give an Atari game with no wrappers the standard ones, and stack four frames.",
         fixed=True,
     )
-    normalize: bool = setting(
-        False, flag, "Normalise observations and rewards, inside the model.", fixed=True
+    normalize: Any = setting(
+        False,
+        check_normalize,
+        "Normalise observations and rewards, inside the model: True, or a dict of options.",
+        fixed=True,
     )
     policy_mapping: Any = setting(
         None,

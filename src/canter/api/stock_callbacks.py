@@ -8,9 +8,11 @@ from typing import Any
 from canter.api.callbacks import BaseCallback, EventCallback, as_callback, goes_on
 from canter.api.episodes import Play
 from canter.api.evaluator import Evaluator
+from canter.api.sb3 import statistics
 from canter.core.errors import SettingError, warn
 from canter.core.records import State
 from canter.core.settings import flag, optional, real, text, whole
+from canter.run import archive
 from canter.run.folder import check_path
 
 
@@ -57,8 +59,9 @@ class EvalCallback(EventCallback):
         self._evaluator = Evaluator(self.model, self.eval_env, how, *paths)
         self.model._session.cleanup.callback(self._evaluator.close)
         progress, slots = self.model._trainer.progress, self.model.n_envs
-        calls = self.n_calls + -(-progress.budget // slots)
-        if calls < self.eval_freq:
+        calls = -(-(progress.budget - progress.steps) // slots)
+        due = self.eval_freq > 0 and self.eval_freq - self.n_calls % self.eval_freq
+        if calls < due and not self.model._session._saved:
             warn(
                 f"EvalCallback counts calls, of {slots} steps each, so eval_freq="
                 f"{self.eval_freq:,} is past the budget and the run may never be evaluated."
@@ -116,11 +119,7 @@ class CheckpointCallback(BaseCallback):
         self.save_vecnormalize = flag("save_vecnormalize", save_vecnormalize)
 
     def _init_callback(self) -> None:
-        if self.save_vecnormalize and "VecNormalize" in self.model._envs.traits.classes:
-            raise SettingError(
-                "save_vecnormalize would write a pickle. Use normalize=True in place of "
-                "VecNormalize: its statistics are in every saved model."
-            )
+        self._normaliser = self.save_vecnormalize and self.model.get_vec_normalize_env()
 
     def _on_step(self) -> bool:
         if self.n_calls % self.save_freq == 0:
@@ -128,6 +127,9 @@ class CheckpointCallback(BaseCallback):
             self.model._announce(path, "checkpoint")
             if self.save_replay_buffer and self.model._has_replay:
                 self.model.save_replay_buffer(self._path("replay_buffer_", "pkl"))
+            if self._normaliser:
+                kept = self._path("vecnormalize_", "pkl")
+                archive.write(kept, statistics.describe(self._normaliser), statistics.KIND)
             if self.verbose >= 2:
                 print(f"Saved {path}.")
         return True
@@ -157,6 +159,20 @@ class EveryNTimesteps(EventCallback):
 
     def set_state(self, state: State) -> None:
         self.last_time_trigger = state["last"]
+
+
+class LogEveryNTimesteps(EveryNTimesteps):
+    """Adds a row to the log whenever so many more steps have passed."""
+
+    def __init__(self, n_steps: int) -> None:
+        super().__init__(n_steps, lambda *_: setattr(self.logger, "_row_wanted", True))
+
+
+class ProgressBarCallback(BaseCallback):
+    """The same as `learn(progress_bar=True)`."""
+
+    def _init_callback(self) -> None:
+        self.model._session.shows_bar = True
 
 
 class _Stop(BaseCallback):

@@ -67,7 +67,7 @@ def store(values: Mapping[str, Any], *, tables: bool) -> dict[str, Any]:
                 "name": type(value).__name__,
                 "fields": dataclasses.asdict(value),
             }
-        if top and callable(value) and tables:
+        if top and callable(value) and tables and not isinstance(value, Absent):
             table = (
                 value
                 if isinstance(value, TableSchedule)

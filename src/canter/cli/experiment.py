@@ -8,6 +8,8 @@ from typing import Any
 from canter.api import stored_settings
 from canter.api.algorithms import ALGORITHMS
 from canter.api.presets import NESTED, find_preset, presets
+from canter.api.sb3.contrib import CONTRIB
+from canter.cli import zoo
 from canter.cli.config_file import read_config
 from canter.cli.run_config import LEARN_KEYS, is_run_config, run_values
 from canter.cli.saved_env import saved_env
@@ -17,6 +19,7 @@ from canter.core.settings import Check, limit, optional, refuse_unknown, text, w
 from canter.envs.make import registered_id
 from canter.run.folder import RunFolder, check_path
 
+CLASSES = ALGORITHMS | CONTRIB
 _DEFAULT_STEPS = 100_000
 _FLAGS: dict[str, tuple[str, Check]] = {
     "steps": ("--steps", whole(1)),
@@ -44,12 +47,12 @@ class Experiment:
 
 def read_experiment(arguments: argparse.Namespace) -> Experiment:
     typed = _typed(arguments)
-    filed = {} if arguments.config is None else _filed(arguments.config)
+    filed = {} if arguments.config is None else _filed(arguments.config, arguments.env)
     algorithm, env = _subject(arguments, filed)
     values = {key: v for key, v in _merge(filed, typed).items() if key not in ("algorithm", "env")}
     for name in values.keys() & _BUDGET_NAMES:
         raise SettingTypeError(f"There is no setting {name!r}. The budget is called 'steps'.")
-    refuse_unknown(values, {**ALGORITHMS[algorithm]._arguments.fields, **_FLAGS}, algorithm)
+    refuse_unknown(values, {**CLASSES[algorithm]._arguments.fields, **_FLAGS}, algorithm)
     values |= {key: optional(_FLAGS[key][1])(key, values[key]) for key in _FLAGS if key in values}
 
     learn = _take_learn_arguments(values, env)
@@ -79,7 +82,7 @@ def _typed(arguments: argparse.Namespace) -> dict[str, Any]:
     return values
 
 
-def _filed(name: str) -> dict[str, Any]:
+def _filed(name: str, env: str | None) -> dict[str, Any]:
     path = Path(check_path("--config", name))
     path = path / RunFolder(path).config.name if path.is_dir() else path
     config = read_config(path)
@@ -87,10 +90,18 @@ def _filed(name: str) -> dict[str, Any]:
         # The file leaves out nested defaults, so a preset under it could bring back what the run
         # had turned off.
         return _with_infinities(run_values(path, config)) | {"preset": None}
+    if zoo.has_entries(config):
+        config = zoo.translate(zoo.pick_entry(config, env), env)
+    elif zoo.is_entry(config):
+        config = zoo.translate(config, env)
     values: dict[str, Any] = {}
     for key, value in sorted(config.items(), key=lambda item: str(item[0]).count(".")):
         # RL Baselines3 Zoo's files hold these as "dict(...)".
-        value = parse_value(value) if key in NESTED and isinstance(value, str) else value
+        value = (
+            zoo.literal(value)
+            if key in (*NESTED, "normalize") and isinstance(value, str)
+            else value
+        )
         assign(values, str(key), value, replace=False)
     return values
 
@@ -118,7 +129,7 @@ def _subject(arguments: argparse.Namespace, filed: dict[str, Any]) -> tuple[str,
             "Name the algorithm and the environment, as in: canter train ppo CartPole-v1. Or give "
             "a --config with the keys algorithm and env."
         )
-    by_lower = {known.lower(): known for known in ALGORITHMS}
+    by_lower = {known.lower(): known for known in CLASSES} | {"ppo_lstm": "RecurrentPPO"}
     if given.lower() not in by_lower:
         raise SettingError(f"There is no algorithm {given!r}. {suggestion(given, by_lower)}")
     env = arguments.env or saved_env(

@@ -6,8 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from canter.api.algorithms import ALGORITHMS
-from canter.cli.experiment import Experiment, read_experiment
+from canter.cli.experiment import CLASSES, Experiment, read_experiment
 from canter.cli.values import parse_seeds
 from canter.core.errors import SettingError
 from canter.core.shell import command_line
@@ -41,7 +40,7 @@ def _new_folder(experiment: Experiment) -> Path:
 def _train(experiment: Experiment, config: str | None, **own: Any) -> None:
     name, env, settings = experiment.algorithm, experiment.env, experiment.settings | own
     try:
-        model = ALGORITHMS[name](settings.pop("policy", "auto"), env, **settings)
+        model = CLASSES[name](settings.pop("policy", "auto"), env, **settings)
     except SettingError as error:
         if config:
             error.add_note(f"Settings were read from {config}.")

@@ -15,12 +15,12 @@ from canter.api.algorithms import load
 from canter.api.evaluation import evaluate_policy
 from canter.api.model import Model
 from canter.api.stored_settings import absent
-from canter.cli.film import INSTALL, Film, check_film
 from canter.cli.saved_env import saved_env
 from canter.cli.values import parse_value
 from canter.core.errors import EnvError, brief
 from canter.core.settings import real, whole
 from canter.envs.make import kept_kwargs, make_envs
+from canter.report.film import INSTALL, Film, check_film
 from canter.run.folder import check_path
 
 _USUAL_FPS = 30

@@ -1,6 +1,7 @@
 """Writing a file so that a crash leaves the old one or the new one, and never half of either."""
 
 import contextlib
+import itertools
 import os
 import secrets
 import shutil
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from canter.core.errors import StorageError
+from canter.core.errors import StorageError, warn
 
 PARTIAL = f".{'[0-9a-f]' * 12}.part"  # what a killed write leaves behind
 
@@ -63,3 +64,12 @@ def _sync_folder(folder: Path) -> None:
             os.fsync(handle)
         finally:
             os.close(handle)
+
+
+def set_aside(path: Path) -> None:
+    """Keep an earlier run's file, which is about to be overwritten, under another name."""
+    with storing(path):
+        if path.is_file() and path.stat().st_size:
+            names = (Path(f"{path}.{number}") for number in itertools.count(1))
+            path.rename(kept := next(name for name in names if not name.exists()))
+            warn(f"{path} would be overwritten, so the old one is now {kept}.")

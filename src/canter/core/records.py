@@ -162,6 +162,10 @@ class Episode(NamedTuple):
     success: float | None  # info["is_success"], where the environment gives it
     numbers: dict[str, float] | None = None  # those that `info_keys` picks
     parts: dict[Any, float] | None = None  # the return of each agent, or under its partner
+    record: dict[str, Any] | None = None  # a monitor's info["episode"]; no file keeps it
+
+    def saved(self) -> list[Any]:
+        return list(self[:-1])
 
 
 class Noise(NamedTuple):

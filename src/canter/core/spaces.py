@@ -73,6 +73,12 @@ class Leaf:
         first, middle, last = self.shape
         return middle == last if middle in (first, last) else first <= last
 
+    @property
+    def turned_shape(self) -> tuple[int, ...]:
+        """An image's, with its channels at the other end."""
+        first, middle, last = self.shape
+        return (middle, last, first) if self.channels_first else (last, first, middle)
+
 
 class Layout:
     """Takes members of a space apart into leaves, and puts them together again."""
@@ -109,6 +115,20 @@ class Layout:
             return bounds and (not ours.is_box or ours.dtype == theirs.dtype)
 
         return len(self.leaves) == len(other.leaves) and all(map(same, self.leaves, other.leaves))
+
+
+def is_turned(one: Layout, other: Layout) -> bool:
+    """Whether they differ only in that images have their channels at the other end."""
+
+    def turned(x: Leaf, y: Leaf) -> bool:
+        return x.is_image and y.is_image and x.path == y.path and x.shape == y.turned_shape
+
+    pairs = list(zip(one.leaves, other.leaves))
+    return (
+        len(one.leaves) == len(other.leaves)
+        and all(turned(x, y) or (x.path, x.space) == (y.path, y.space) for x, y in pairs)
+        and any(turned(x, y) for x, y in pairs)
+    )
 
 
 _STRUCTURE = ("path", "shape", "is_box", "is_binary")

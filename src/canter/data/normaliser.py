@@ -1,12 +1,14 @@
 """Running statistics of observations and returns, for `normalize=True`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from canter.core.normalising import Normalising
 from canter.core.records import Arrays, Chunk, State
 
-_EPSILON = 1e-8
+EPSILON = 1e-8
 
 
 class Moments:
@@ -28,7 +30,7 @@ class Moments:
 
     @property
     def scale(self) -> np.ndarray:
-        return 1 / np.sqrt(self.variance + _EPSILON)
+        return 1 / np.sqrt(self.variance + EPSILON)
 
     def get_state(self) -> State:
         return {name: np.array(value) for name, value in vars(self).items()}
@@ -45,13 +47,13 @@ class Normaliser:
     update that follows see the same statistics.
     """
 
-    def __init__(self, shapes: dict[int, tuple[int, ...]]) -> None:
+    def __init__(self, shapes: dict[int, tuple[int, ...]], normalize: Any = True) -> None:
         """`shapes` has the shape of each normalised leaf, under its position."""
         self._observations = {index: Moments(shape) for index, shape in shapes.items()}
         self._returns = Moments(())
         self._running: list[float] = []  # each slot's discounted return so far
         self._waiting: list[np.ndarray] = []
-        self.frozen = False
+        self.frozen, self._scales_rewards = False, Normalising.of(normalize).norm_reward
 
     def observe(self, chunk: Chunk, gamma: float) -> None:
         if self.frozen:
@@ -89,8 +91,8 @@ class Normaliser:
         self._running, self._waiting = [], []
 
     @property
-    def reward_scale(self) -> float:
-        return float(self._returns.scale)
+    def reward_scale(self) -> float | None:
+        return float(self._returns.scale) if self._scales_rewards else None
 
     def shifts_and_scales(self) -> tuple[Arrays, Arrays]:
         moments = self._observations.values()

@@ -50,7 +50,11 @@ class Replay:
         return self._high > self._low
 
     def _live_ids(self) -> np.ndarray:
-        return self._ids.take(np.arange(self._low, self._high) % self._size)
+        return self.ids_at(np.arange(self._high - self._low))
+
+    def ids_at(self, places: np.ndarray) -> np.ndarray:
+        """Of the items so many after the oldest."""
+        return self._ids.take((self._low + places) % self._size)
 
     def add(self, chunk: Chunk, errors: np.ndarray | None = None) -> None:
         """`errors`, [T, B], give the new items' first priorities in place of the highest."""

@@ -99,7 +99,7 @@ class Ring:
         if (mask is None) == bool(self._mask_size):
             raise SettingError(
                 "Of the replay and the environment, only one has action masks. Use the replay "
-                "with the environment and the use_masking that filled it."
+                "with the environment and the use_masking that filled it. A dataset has none."
             )
         steps, first_id = len(chunk.reward), self.head * self.slots
         ids = np.arange(first_id, first_id + steps * self.slots)

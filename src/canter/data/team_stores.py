@@ -41,7 +41,7 @@ class TeamNormaliser:
             each.restart()
 
     @property
-    def reward_scale(self) -> dict[str, float]:
+    def reward_scale(self) -> dict[str, float | None]:
         return {name: each.reward_scale for name, each in self._own.items()}
 
     def shifts_and_scales(self) -> tuple[Arrays, Arrays]:

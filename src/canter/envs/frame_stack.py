@@ -68,7 +68,7 @@ class BadFrame(Exception):
 
 def find_stacking(env: Any) -> Stacking | None:
     """How the outermost wrapper stacks frames, if it is ours, Gymnasium's or SB3's."""
-    if isinstance(env, FrameStack):
+    if isinstance(getattr(env, "__dict__", {}).get("stacking"), Stacking):
         return env.stacking
     shape = getattr(env.observation_space, "shape", None)
     if not isinstance(env.observation_space, spaces.Box) or not shape:

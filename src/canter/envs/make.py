@@ -84,7 +84,7 @@ def make_envs(source: Any, recipe: Recipe) -> Envs:
     for value in recipe.env_kwargs.values():
         if isinstance(value, Absent):
             value()
-    lead = _make(source, recipe) if owned else source
+    lead = make_one(source, recipe) if owned else source
     if vector := _as_vector(lead, recipe, owned):
         return vector
     if (count := recipe.n_envs or 1) > 1 and not owned:
@@ -99,7 +99,7 @@ def make_copies(source: Any, recipe: Recipe, count: int) -> list[Any]:
     """From an id or a function that makes one environment."""
     envs = []
     for _ in range(count):
-        if _is_vector(env := _make(source, recipe)):
+        if _is_vector(env := make_one(source, recipe)):
             raise SettingError(
                 "A worker needs a function that makes one environment, not a vector."
             )
@@ -159,7 +159,7 @@ def _wrap(env: Any, recipe: Recipe) -> Any:
     return Partnered(env, *recipe.partners) if recipe.partners else env
 
 
-def _make(source: Any, recipe: Recipe) -> Any:
+def make_one(source: Any, recipe: Recipe) -> Any:
     kwargs = dict(recipe.env_kwargs)
     if isinstance(source, str):
         return _make_registered(source, kwargs)

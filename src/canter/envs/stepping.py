@@ -165,13 +165,13 @@ class Envs(Slots):
         self._episodes[slot] += 1
         if self.monitored and "episode" not in info and terminated and "lives" in info:
             return  # a life is lost, and the game goes on
-        if self.monitored and "episode" in info:
-            reward, length = float(info["episode"]["r"]), int(info["episode"]["l"])
+        if record := dict(info["episode"]) if self.monitored and "episode" in info else None:
+            reward, length = float(record["r"]), int(record["l"])
         success = info.get("is_success")
         success = None if success is None else float(np.mean(success))
         numbers = self.tally.end_episode(slot, info) if self.tally else None
         parts = PARTS in info and {k: reward if x is None else x for k, x in info[PARTS].items()}
-        self.finished.append(Episode(slot, reward, length, success, numbers, parts or None))
+        self.finished.append(Episode(slot, reward, length, success, numbers, parts or None, record))
 
     def _count_info(self, slot: int, info: Mapping[str, Any]) -> None:
         assert self.tally is not None

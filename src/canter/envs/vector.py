@@ -68,8 +68,12 @@ class _Batched(Envs):
         except VALUE_ERRORS as error:
             raise self._locate(slot, error) from None
 
-    def _record(self, chunk: Chunk, t: int, reward: Any, terminated: Any, truncated: Any) -> Any:
-        """Count the step and write its outcome. Returns the slots whose episode ended."""
+    def _record(
+        self, chunk: Chunk, t: int, reward: Any, terminated: Any, truncated: Any, true: Any = None
+    ) -> Any:
+        """Count the step and write its outcome. Returns the slots whose episode ended.
+
+        `true` are the rewards that count toward the returns, if those are others."""
         valid, shape, slot = chunk.valid[t], (self.count,), None
         self.steps += int(np.count_nonzero(valid))
         try:
@@ -84,7 +88,7 @@ class _Batched(Envs):
                 read_reward(reward[slot])
         except VALUE_ERRORS as error:
             raise self._locate(slot, error) from None
-        self._returns = (chunk.reward[t] + self._returns).tolist()
+        self._returns = np.add(chunk.reward[t] if true is None else true, self._returns).tolist()
         self._lengths = (valid + np.array(self._lengths)).tolist()
         for slot in np.flatnonzero(valid).tolist() if self.tally else ():
             self._count_info(slot, self.info(slot))
@@ -198,6 +202,10 @@ class GymVector(_Batched):
 class Sb3Vector(_Batched):
     """A Stable-Baselines3 `VecEnv`, known by its methods so that SB3 need not be installed."""
 
+    normaliser: Any = None  # a VecNormalize around it, which is asked for the true rewards
+    keeps_raw = False  # and then for the true observations too, which go into `raw`
+    raw: Chunk
+
     def __init__(self, env: Any, *, owned: bool) -> None:
         *_, self._inner = layers(env)
         super().__init__(env, env.num_envs, env.observation_space, env.action_space)
@@ -218,10 +226,16 @@ class Sb3Vector(_Batched):
         return getattr(self._inner, "reset_infos", [{}] * self.count)
 
     def step(self, action: Arrays, chunk: Chunk, t: int) -> None:
+        if self.keeps_raw and t == 0:
+            self.raw = self.allocate(len(chunk.reward))
+            self._keep_raw(0)
         observations, reward, done, self._infos = self._send(action)
         cut = np.array([bool(info.get("TimeLimit.truncated")) for info in self._infos])
-        done = np.asarray(done, bool)
-        ended = self._record(chunk, t, reward, done & ~cut, done & cut)
+        done, true = np.asarray(done, bool), self.normaliser and self.normaliser.old_reward
+        ended = self._record(chunk, t, reward, done & ~cut, done & cut, true)
+        if self.keeps_raw:
+            self.raw.reward[t] = true
+            self._keep_raw(t + 1, ended)
         columns, masks = chunk.observation
         for column, leaf in zip(columns, self._read_batch(observations)):
             column[t + 1] = leaf
@@ -244,6 +258,17 @@ class Sb3Vector(_Batched):
                 masks[t + 1, slot] = self._mask(slot, infos[slot])
         elif "action_mask" in self._infos[0]:
             self._refuse_late_mask()
+
+    def _keep_raw(self, row: int, ended: Sequence[int] = ()) -> None:
+        layout, outer = self.observations, self.normaliser
+        for column, leaf in zip(self.raw.observation.leaves, layout.split(outer.old_obs)):
+            column[row] = leaf
+        for slot in ended:
+            if (final := self._infos[slot].get("terminal_observation")) is not None:
+                kept = vars(outer).get("old_finals")  # SB3's own has only the clipped one
+                true = kept[slot] if kept else outer.unnormalize_obs(final)
+                for column, leaf in zip(self.raw.final, layout.split(true)):
+                    column[row - 1, slot] = leaf
 
     def info(self, slot: int) -> dict[str, Any]:
         return dict(self._infos[slot])

@@ -184,6 +184,12 @@ class ActorCriticPolicy:
         network, features, _ = self._features(params, state, observation, first)
         return network.values(features[1])
 
+    def log_probs(
+        self, params: Params, state: Arrays, observation: Observation, first: Array, samples: Arrays
+    ) -> Any:
+        network, features, _ = self._features(params, state, observation, first)
+        return network.judge(features, observation.mask, samples)[0]
+
     def probabilities(
         self, params: Params, state: Arrays, observation: Observation, first: Array
     ) -> Any:

@@ -1,24 +1,30 @@
 """From raw observations to the floats that a network reads."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from canter.core.records import CLIP, Arrays, Params
+from canter.core.errors import SettingError
+from canter.core.normalising import Normalising
+from canter.core.records import Arrays, Params
 from canter.core.spaces import Layout, Leaf
 
 
 class Inputs:
     """Scales images, makes discrete values one-hot, and normalises other Boxes on request."""
 
-    def __init__(self, layout: Layout, normalize: bool, normalize_images: bool) -> None:
+    def __init__(self, layout: Layout, normalize: Any, normalize_images: bool) -> None:
         self.layout = layout
         self._normalize_images = normalize_images
-        leaves = layout.leaves
+        leaves, how = layout.leaves, Normalising.of(normalize)
+        boxes = {i: x.path for i, x in enumerate(leaves) if x.is_box and not self.is_image(x)}
+        keys, self._clip = how.norm_obs_keys, how.clip_obs
+        for key in set(keys or ()).difference(*boxes.values()):
+            raise SettingError(f"norm_obs_keys has {key!r}, which is no Box of the observation.")
         self.normalised = tuple(
-            index
-            for index, leaf in enumerate(leaves)
-            if normalize and leaf.is_box and not self.is_image(leaf)
+            i for i, path in boxes.items() if how.norm_obs and (not keys or {*keys} & {*path})
         )
         self.shapes = {index: leaves[index].shape for index in self.normalised}
         self.dtypes = tuple(map(_device_dtype, leaves))
@@ -33,7 +39,7 @@ class Inputs:
         floats = [self._to_floats(leaf, x) for leaf, x in zip(self.layout.leaves, leaves)]
         for index, shift, scale in zip(self.normalised, params.shifts, params.scales):
             if index < len(floats):  # a central critic's state may be left out
-                floats[index] = jnp.clip((floats[index] - shift) * scale, -CLIP, CLIP)
+                floats[index] = jnp.clip((floats[index] - shift) * scale, -self._clip, self._clip)
         return floats
 
     def example(self) -> list[np.ndarray]:

@@ -17,22 +17,38 @@ def returns_by_name(episodes: Iterable[Episode]) -> dict[Any, list[float]]:
     return returns
 
 
+def _as_info(episode: Episode) -> dict[str, Any]:
+    return {**(episode.record or {}), "r": episode.reward, "l": episode.length}
+
+
 class RecentEpisodes:
     def __init__(self, window: int, info_keys: Mapping[str, str]) -> None:
         self._info_keys = info_keys
         self._episodes: deque[Episode] = deque(maxlen=window)
+        self._infos: deque[Any] | None = None  # kept up only once someone has asked
 
     def extend(self, episodes: Iterable[Episode]) -> None:
-        self._episodes.extend(episodes)
+        self._episodes.extend(episodes := list(episodes))
+        if self._infos is not None:
+            self._infos.extend(map(_as_info, episodes))
 
     def clear(self) -> None:
         self._episodes.clear()
+        self._infos = None
+
+    def as_infos(self) -> deque[Any]:
+        if self._infos is None:
+            self._infos = deque(map(_as_info, self._episodes), self._episodes.maxlen)
+        return self._infos
+
+    def successes(self) -> deque[float]:
+        return deque(x.success for x in self._episodes if x.success is not None)
 
     def summary(self) -> dict[str, float]:
         episodes = list(self._episodes)  # in one go: the progress bar reads from its own thread
         if not episodes:
             return {}
-        _, rewards, lengths, outcomes, picked, _ = zip(*episodes)
+        _, rewards, lengths, outcomes, picked, *_ = zip(*episodes)
         row = {"rollout/ep_rew_mean": fmean(rewards), "rollout/ep_len_mean": fmean(lengths)}
         if successes := [outcome for outcome in outcomes if outcome is not None]:
             row["rollout/success_rate"] = fmean(successes)
@@ -53,7 +69,7 @@ class RecentEpisodes:
         return fmean([episode.reward for episode in self._episodes]) if self._episodes else None
 
     def get_state(self) -> State:
-        return {"episodes": [list(episode) for episode in self._episodes]}
+        return {"episodes": [episode.saved() for episode in self._episodes]}
 
     def set_state(self, state: State) -> None:
         self.clear()

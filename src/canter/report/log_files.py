@@ -11,11 +11,15 @@ import math
 import numbers
 import os
 import time
+import types
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from canter.core.files import replacing, storing
 from canter.report.logger import Row, Writer
+from canter.report.media import Media
 
 STEP = "time/total_timesteps"
 
@@ -119,7 +123,7 @@ class TensorBoardWriter(Writer):
 
         # An absolute path, since tensorboardX takes some prefixes for cloud addresses. A suffix,
         # since it names its file by the second, and would overwrite one from the same second.
-        self._folder = folder
+        self.folder = folder
         with storing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._events = EventsWriter(str(folder.absolute() / "events"), f".{time.time_ns()}")
@@ -130,7 +134,7 @@ class TensorBoardWriter(Writer):
     def _add(self, step: int, **content: Any) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
-        with storing(self._folder):
+        with storing(self.folder):
             self._events.write_event(Event(wall_time=time.time(), step=step, **content))
             self._events.flush()
 
@@ -141,9 +145,24 @@ class TensorBoardWriter(Writer):
         for key, value in row.items():
             if isinstance(value, numbers.Real):
                 merged.value.add(tag=key, simple_value=float(value))
+            elif isinstance(value, Media):
+                for part in value.summaries(key):
+                    self._add(step, summary=part)
+            elif isinstance(value, np.ndarray) and value.size and value.dtype.kind in "iuf":
+                merged.MergeFrom(summary.histogram(key, value, "auto"))
             else:
                 merged.MergeFrom(summary.text(key, str(value)))
         self._add(step, summary=merged)
+
+    def summary_writer(self) -> Any:
+        from tensorboardX import SummaryWriter
+
+        def add_summary(summary: Any, step: int | None = None, walltime: Any = None) -> None:
+            self._add(step or 0, summary=summary)
+
+        sink = types.SimpleNamespace(add_summary=add_summary, get_logdir=lambda: str(self.folder))
+        kind = type("SummaryWriter", (SummaryWriter,), {"_get_file_writer": lambda _: sink})
+        return kind(str(self.folder.absolute()))
 
     def close(self) -> None:
         self._events.close()

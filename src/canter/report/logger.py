@@ -1,6 +1,6 @@
-"""Numbers gathered under their names, and written as one row to each place that wants them."""
+"""A place that rows of the log are written to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,31 +21,16 @@ class Writer:
         pass
 
 
-class Logger:
-    def __init__(self) -> None:
-        self.name_to_value: dict[str, Any] = {}
-        self._writers: Sequence[Writer] = ()
-        self._row_wanted = False  # a callback has recorded what must not wait for the interval
-
-    def record(self, key: str, value: Any) -> None:
-        """Set a value for the next row."""
-        self.name_to_value[str(key)] = value.item() if getattr(value, "shape", 0) == () else value
-
-    def dump(self, step: int = 0) -> None:
-        """Write the row, and start a new one."""
-        row, self.name_to_value, self._row_wanted = self.name_to_value, {}, False
-        if row:
-            for writer in self._writers:
-                writer.write(row, int(step))
-
-
 class TerminalWriter(Writer):
+    def __init__(self, file: Any = None, width: int | None = None) -> None:
+        self._file, self._width = file, width
+
     def write(self, row: Row, step: int) -> None:
-        cells = {key: _short(value) for key, value in sorted(row.items())}
+        cells = {key: _short(value)[: self._width] for key, value in sorted(row.items())}
         left, right = max(map(len, cells)), max(map(len, cells.values()))
         lines = [f"| {key:<{left}} | {value:>{right}} |" for key, value in cells.items()]
         rule = "-" * (left + right + 7)
-        print(rule, *lines, rule, sep="\n", flush=True)
+        print(rule, *lines, rule, sep="\n", file=self._file, flush=True)
 
 
 def _short(value: Any) -> str:

@@ -1,5 +1,7 @@
 """Model and replay files: a zip of JSON and safetensors. Reading one runs none of it."""
 
+import contextlib
+import io
 import json
 import math
 import zipfile
@@ -14,19 +16,22 @@ from canter.core.errors import FormatError, NewerFormatError, SettingTypeError, 
 from canter.core.files import check_room, replacing
 from canter.core.records import State
 
-VERSIONS = {"model": 1, "replay": 1}  # of each kind of file
+VERSIONS = {"model": 1, "replay": 1, "vecnormalize": 1}  # of each kind of file
 
 _ARRAYS = "arrays.safetensors"
 _PIECE = 2**22  # bytes. A larger array is written and read a piece at a time, and so never copied.
 
 
-def write(path: Path, state: State, kind: str = "model") -> None:
+def write(path: Any, state: State, kind: str = "model") -> None:
+    """`path` may be an open file."""
     arrays: dict[str, np.ndarray] = {}
     tree = {"format": f"canter-{kind}", "version": VERSIONS[kind], **_encode(state, "", arrays)}
     large = {name: arrays.pop(name) for name, x in list(arrays.items()) if x.nbytes > _PIECE}
     tree["large"] = [[name, x.dtype.name, x.shape] for name, x in large.items()]
-    check_room(path, sum(x.nbytes for x in (*arrays.values(), *large.values())))
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    if named := isinstance(path, Path):
+        check_room(path, sum(x.nbytes for x in (*arrays.values(), *large.values())))
+    target: Any = replacing(path) if named else contextlib.nullcontext(path)
+    with target as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(f"{kind}.json", json.dumps(tree, allow_nan=False))
         archive.writestr(_ARRAYS, safetensors.numpy.save(arrays))
         for index, array in enumerate(large.values()):
@@ -55,10 +60,11 @@ def _read_arrays(archive: zipfile.ZipFile, large: list[Any]) -> dict[str, np.nda
     return arrays
 
 
-def read(path: Path, kind: str = "model") -> State:
+def read(path: Path, kind: str = "model", file: Any = None) -> State:
+    """With an open `file`, `path` only names it."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            _check_members(archive, path)
+        with zipfile.ZipFile(file or path) as archive:
+            check_size(archive, path)
             tree = json.loads(archive.read(f"{kind}.json"))
             if tree.pop("format") != f"canter-{kind}":
                 raise FormatError(f"{path} is not a Canter {kind}.")
@@ -84,12 +90,29 @@ def damaged(path: Path, cause: Exception, kind: str = "model") -> FormatError:
     )
 
 
-def _check_members(archive: zipfile.ZipFile, path: Path) -> None:
-    if "policy.pth" in archive.namelist():
-        raise FormatError(f"{path} is a Stable-Baselines3 model, which Canter does not read.")
-    # We do not compress, but a user may have packed the file again. A bomb expands far more.
-    if sum(member.file_size for member in archive.infolist()) > 100 * path.stat().st_size:
-        raise FormatError(f"{path} declares far more data than it holds, and was not read.")
+def check_size(archive: zipfile.ZipFile, name: Any) -> None:
+    """We do not compress, but a user may have packed the file again. A bomb expands far more."""
+    file: Any = archive.fp
+    if sum(member.file_size for member in archive.infolist()) > 100 * file.seek(0, 2):
+        raise FormatError(f"{name} declares far more data than it holds, and was not read.")
+
+
+def open_file(given: Any, method: str) -> Any:
+    """`given`, if it is an open file that can "read" or "write"; None if it is no file."""
+    if not hasattr(given, method):
+        return None
+    if isinstance(given, io.TextIOBase) or getattr(given, "closed", False):
+        raise SettingTypeError("The file must be open in binary mode, as with 'rb' or 'wb'.")
+    if not getattr(given, f"{method.removesuffix('e')}able", lambda: True)():
+        raise SettingTypeError(f"The file is not open to {method}.")
+    seekable = method == "write" or getattr(given, "seekable", bool)()
+    return given if seekable else io.BytesIO(given.read())
+
+
+def is_sb3_model(source: Any) -> bool:
+    with contextlib.suppress(Exception), zipfile.ZipFile(source) as archive:
+        return "policy.pth" in archive.namelist()
+    return False
 
 
 def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:

@@ -18,6 +18,7 @@ from canter.core.errors import (
     SpaceError,
     brief,
     nearest,
+    warn,
 )
 from canter.core.records import Arrays
 from canter.core.settings import Absent, Opaque
@@ -156,8 +157,15 @@ def _from_arrays(arrays: Mapping[str, Any], observations: Layout, actions: Layou
     flags = [(name, found[name][0]) for name in ("terminals", "timeouts")]
     rewards, terminated, truncated = _scalars(found["rewards"][0], *flags)
     # Where the next step is not from the next observation, the recording broke off.
+    declared = truncated | terminated
     for now, then in zip(seen, after):
         truncated[:-1] |= (now[1:] != then[:-1]).reshape(count - 1, now[0].size).any(1)
+    if (breaks := int((truncated & ~declared).sum())) > max(count / 2, 10):
+        warn(
+            f"In {breaks:,} of the data set's {count:,} steps, next_observations is not the next "
+            "row of observations, so each is an episode of its own. Unless the rows were "
+            "shuffled on purpose, the arrays are out of step."
+        )
     truncated[-1] = True
     truncated &= ~terminated
     finals = tuple(leaf[terminated | truncated] for leaf in after)

@@ -148,7 +148,7 @@ class Gatherer:
             "chunk": (self.chunk if self._open else self.chunk.part(steps, steps)).to_state(),
             "open": self._open,
             "filled": self.filled if self._open else 0,
-            "ended": [(row, list(episode)) for row, episode in self._ended],
+            "ended": [(row, episode.saved()) for row, episode in self._ended],
             "restarts": self._pool.restarts - self._restarts,
         }
 

@@ -14,6 +14,7 @@ import gymnasium
 from canter.core.records import Arrays, Chunk, Collect, Episode, Noise, Params, Progress, State
 from canter.envs.copies import Copies
 from canter.envs.make import Recipe, make_copies
+from canter.envs.reach import reach_or_error
 from canter.envs.slots import Traits
 from canter.run.collector import Collector, Watch
 from canter.run.scripts import random_script
@@ -51,6 +52,13 @@ def compiled(portable: Any, params: Params, inputs: tuple) -> Any:
     return Forward(portable.act, params, inputs, runtime.find_devices("cpu")[0])
 
 
+def register(specs: list[bytes]) -> None:
+    """The environments that the user's script registered."""
+    for spec in specs:
+        with contextlib.suppress(Exception):
+            gymnasium.registry.setdefault((found := pickle.loads(spec)).id, found)
+
+
 class Collected(NamedTuple):
     chunk: Chunk
     episodes: list[tuple[int, Episode]]  # with the row that each ended in
@@ -86,9 +94,7 @@ class Worker:
     def open(
         self, source: Any, recipe: Recipe, first_slot: int, all_slots: int, specs: list[bytes]
     ) -> Traits:
-        for spec in specs:  # those that the user's script registered
-            with contextlib.suppress(Exception):
-                gymnasium.registry.setdefault((found := pickle.loads(spec)).id, found)
+        register(specs)
         self.envs = envs = _Watched(make_copies(source, recipe, recipe.n_envs or 1), owned=True)
         envs.pulse, envs.first_slot, envs.all_slots = self._pulse, first_slot, all_slots
         return envs.traits
@@ -132,6 +138,9 @@ class Worker:
 
     def statistics(self) -> Any:
         return self.envs.statistics()
+
+    def reach(self, slot: int, *how: Any) -> tuple:
+        return reach_or_error(self.envs.envs[slot - self.envs.first_slot], *how)
 
     def has_method(self, name: str) -> bool:
         return self.envs.find_method(name) is not None

@@ -11,6 +11,7 @@ import gymnasium
 
 from canter.core.errors import SettingError
 from canter.envs.make import Recipe, find_spec, is_instance
+from canter.envs.reach import raised
 from canter.envs.slots import Slots, closed_on_failure
 from canter.envs.statistics import NORMALISERS
 from canter.run.pool import Call, Pool, Where
@@ -25,7 +26,7 @@ class Workers(Slots):
         _check(source, slots, count)
         ends = [slots * index // count for index in range(count + 1)]
         self.shares = list(itertools.starmap(range, itertools.pairwise(ends)))
-        specs = [] if isinstance(source, str) and ":" in source else _registered()
+        specs = [] if isinstance(source, str) and ":" in source else registered_specs()
         self._opening: list[Call] = [
             ("open", (source, dataclasses.replace(recipe, n_envs=len(x)), x.start, slots, specs))
             for x in self.shares
@@ -34,6 +35,7 @@ class Workers(Slots):
         self.infos: Any = None  # of the step that a callback is being shown
         self._told: list[Call] = []
         self._untold: set[int] = set()
+        self._assigned: list[dict[Any, Call]] = [{} for _ in self.shares]
         self.pool = Pool(kind, count, where)
         with closed_on_failure(self):
             found = self.pool.start(self._opening.__getitem__, "make its environment")
@@ -46,7 +48,7 @@ class Workers(Slots):
 
     def reopening(self, index: int) -> list[Call]:
         self._untold.discard(index)
-        return [self._opening[index], *self._told]
+        return [self._opening[index], *self._assigned[index].values(), *self._told]
 
     def news(self, index: int) -> list[Call]:
         """What goes before a worker's next job."""
@@ -74,6 +76,15 @@ class Workers(Slots):
             return None
         return lambda *arguments: self._ask_first("call_method", name, arguments)
 
+    def reach(self, slot: int, *how: Any) -> Any:
+        """As `envs.reach.reach`. A worker that is restarted has what was set set again."""
+        index = next(i for i, share in enumerate(self.shares) if slot in share)
+        call = "reach", (slot, *how)
+        (found,) = raised(self.pool.ask(lambda _: call, [index]))
+        if how[0] == "set":
+            self._assigned[index][slot, how[1]] = call
+        return found
+
     def close(self) -> None:
         self.pool.close()
 
@@ -90,7 +101,7 @@ def _check(source: Any, slots: int, workers: int) -> None:
         find_spec(source)
 
 
-def _registered() -> list[bytes]:
+def registered_specs() -> list[bytes]:
     """The specs that a new process may lack, each on its own since one may not travel."""
     found = []
     for spec in list(gymnasium.registry.values()):

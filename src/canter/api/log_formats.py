@@ -1,0 +1,118 @@
+"""The places that a `Logger` writes to, with SB3's interface."""
+
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from canter.core.errors import SettingError, suggestion
+from canter.core.files import set_aside, storing
+from canter.report.log_files import CsvWriter, JsonLinesWriter, TensorBoardWriter
+from canter.report.logger import TerminalWriter, Writer
+from canter.report.media import Media
+
+
+class KVWriter:
+    """Derive from this to write rows elsewhere."""
+
+    def write(
+        self, key_values: dict[str, Any], key_excluded: dict[str, Any], step: int = 0
+    ) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class SeqWriter:
+    def write_sequence(self, sequence: list[str]) -> None:
+        raise NotImplementedError
+
+
+class Format(KVWriter):
+    """One of Canter's writers, under the name by which `record(exclude=...)` knows it."""
+
+    def __init__(self, writer: Writer, name: str) -> None:
+        self._writer, self.name = writer, name
+
+    def write(
+        self, key_values: dict[str, Any], key_excluded: dict[str, Any], step: int = 0
+    ) -> None:
+        row = {
+            key: value
+            for key, value in key_values.items()
+            if self.name not in (key_excluded.get(key) or ())
+            and (self.name == "tensorboard" or not isinstance(value, Media))
+        }
+        if row:
+            self._writer.write(row, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def _fresh(filename: Any) -> Path:
+    with storing(path := Path(filename)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    set_aside(path)
+    return path
+
+
+class HumanOutputFormat(Format, SeqWriter):
+    def __init__(self, filename_or_file: Any, max_length: int | None = None) -> None:
+        """Values longer than `max_length` are cut."""
+        self._own = isinstance(filename_or_file, str | os.PathLike)
+        self.file = (
+            _fresh(filename_or_file).open("w", encoding="utf-8") if self._own else filename_or_file
+        )
+        super().__init__(TerminalWriter(self.file, max_length), "log" if self._own else "stdout")
+
+    def write_sequence(self, sequence: list[str]) -> None:
+        print(*sequence, file=self.file, flush=True)
+
+    def close(self) -> None:
+        if self._own:
+            self.file.close()
+
+
+class CSVOutputFormat(Format):
+    def __init__(self, filename: Any) -> None:
+        super().__init__(CsvWriter(_fresh(filename)), "csv")
+
+
+class JSONOutputFormat(Format):
+    def __init__(self, filename: Any) -> None:
+        super().__init__(JsonLinesWriter(_fresh(filename)), "json")
+
+
+class TensorBoardOutputFormat(Format):
+    def __init__(self, folder: Any) -> None:
+        own = folder if isinstance(folder, TensorBoardWriter) else TensorBoardWriter(Path(folder))
+        super().__init__(own, "tensorboard")
+
+    @functools.cached_property
+    def writer(self) -> Any:
+        """A tensorboardX `SummaryWriter` into the same file."""
+        return self._writer.summary_writer()  # type: ignore[attr-defined]
+
+
+_FILES = {
+    "log": (HumanOutputFormat, "log{}.txt"),
+    "csv": (CSVOutputFormat, "progress{}.csv"),
+    "json": (JSONOutputFormat, "progress{}.json"),
+    "tensorboard": (TensorBoardOutputFormat, ""),
+}
+
+
+def check_format(name: str) -> str:
+    if name not in (known := ["stdout", *_FILES]):
+        raise SettingError(f"Unknown log format {name!r}. {suggestion(name, known)}")
+    return name
+
+
+def make_output_format(_format: str, log_dir: Any, log_suffix: str = "") -> KVWriter:
+    if check_format(_format) == "stdout":
+        return HumanOutputFormat(sys.stdout)
+    kind, name = _FILES[_format]
+    return kind(Path(log_dir, name.format(log_suffix)))

@@ -1,0 +1,1 @@
+"""What models need in order to have Stable-Baselines3's habits, and to read its files."""

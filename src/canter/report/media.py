@@ -1,0 +1,79 @@
+"""Pictures and the like for TensorBoard. Logs of text leave them out."""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from canter.core.errors import MissingPackageError, SettingError
+
+
+class Media:
+    def summaries(self, key: str) -> list[Any]:
+        raise NotImplementedError
+
+
+def _picture(key: str, frames: Any, **how: Any) -> list[Any]:
+    """From [time, height, width, channels], as bytes or from 0 to 1."""
+    from tensorboardX.proto.summary_pb2 import Summary
+
+    try:
+        from PIL.Image import fromarray
+    except ModuleNotFoundError:
+        raise MissingPackageError("Logging a picture needs: pip install pillow") from None
+    if frames.dtype != np.uint8:
+        frames = np.uint8(np.clip(frames, 0, 1) * 255)
+    first, *rest = (fromarray(x[..., 0] if x.shape[-1] == 1 else x) for x in frames)
+    first.save(file := io.BytesIO(), append_images=rest, **how)
+    sizes = dict(zip(("height", "width", "colorspace"), frames.shape[1:]))
+    image = Summary.Image(encoded_image_string=file.getvalue(), **sizes)
+    return [Summary(value=[Summary.Value(tag=key, image=image)])]
+
+
+@dataclass
+class Image(Media):
+    image: Any
+    dataformats: str  # the order of its axes, such as "HWC"
+
+    def summaries(self, key: str) -> list[Any]:
+        from tensorboardX.utils import convert_to_HWC
+
+        frame = convert_to_HWC(np.asarray(self.image), self.dataformats)
+        return _picture(key, frame[None], format="PNG")
+
+
+@dataclass
+class Video(Media):
+    frames: Any  # [film, time, channels, height, width]
+    fps: float
+
+    def summaries(self, key: str) -> list[Any]:
+        frames = np.concatenate(np.asarray(self.frames).transpose(0, 1, 3, 4, 2), axis=2)
+        return _picture(key, frames, format="GIF", save_all=True, duration=1000 / self.fps, loop=0)
+
+
+@dataclass
+class Figure(Media):
+    figure: Any  # Matplotlib's
+    close: bool
+
+    def summaries(self, key: str) -> list[Any]:
+        from tensorboardX.utils import figure_to_image
+
+        return Image(figure_to_image(self.figure, self.close), "CHW").summaries(key)
+
+
+@dataclass
+class HParam(Media):
+    hparam_dict: Any
+    metric_dict: Any
+
+    def __post_init__(self) -> None:
+        if not self.metric_dict:
+            raise SettingError("TensorBoard shows settings only beside a metric. Name one.")
+
+    def summaries(self, key: str) -> list[Any]:
+        from tensorboardX.summary import hparams
+
+        return list(hparams(dict(self.hparam_dict), dict(self.metric_dict)))
