@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from canter.data.normaliser import Moments, Normaliser
 from canter.data.rollouts import RolloutStore
 from canter.envs.make import Recipe, make_envs
 from tests.environments import Counter
+from tests.models import small
 
 
 def blank_chunk(steps, slots):
@@ -53,3 +55,13 @@ def test_filler_steps_count_in_no_statistic_and_returns_span_chunks():
         normaliser.merge()
     assert normaliser.shifts_and_scales()[0][0][0] == 3
     assert normaliser.reward_scale == pytest.approx(1 / np.std([4, 3, 2, 5, 3.5, 2]))
+
+
+def test_many_slots_get_the_statistics_that_a_loop_over_them_gives(monkeypatch):
+    def statistics():
+        env = gymnasium.make_vec("CartPole-v1", 64)
+        return small(env, normalize=True, batch_size=1024).learn(2048).get_parameters()["normalize"]
+
+    by_rows = statistics()
+    monkeypatch.setattr("canter.data.normaliser._MANY", 100)
+    assert all(np.array_equal(x, by_rows[name]) for name, x in statistics().items())

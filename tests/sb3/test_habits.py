@@ -11,7 +11,7 @@ from gymnasium import spaces
 import canter
 from canter import CanterError, CanterWarning
 from canter.api.sb3.contrib import CONTRIB
-from canter.common.callbacks import EvalCallback
+from canter.common.callbacks import EvalCallback, EveryNTimesteps
 from canter.common.logger import Video, configure, read_csv
 from canter.common.vec_env import DummyVecEnv
 from tests.environments import Counter, InfoMasked, Sampled, box
@@ -149,6 +149,21 @@ def test_an_evaluation_that_cannot_fire_is_named():
     model = small().learn(32)
     with pytest.warns(CanterWarning, match="never be evaluated"):
         model.learn(16, EvalCallback("CartPole-v1", eval_freq=20), reset_num_timesteps=False)
+    with pytest.warns(CanterWarning, match="of 8 steps each"):
+        model.learn(16, EveryNTimesteps(8, EvalCallback("CartPole-v1", eval_freq=4)))
+
+
+def test_a_subclass_of_eval_callback_may_change_its_environment():
+    class Shortening(EvalCallback):
+        def _init_callback(self):
+            self.eval_env.set_attr("length", 2)
+
+        def _on_rollout_end(self):
+            self.eval_env = Counter(1)
+
+    scorer = Shortening(Counter(), n_eval_episodes=1, eval_freq=12, verbose=0)
+    small(Counter).learn(32, scorer)
+    assert scorer.evaluations_length == [[2], [1]]
 
 
 def test_films_figures_and_arrays_reach_tensorboard_alone():

@@ -12,6 +12,7 @@ from canter import CanterError, CanterWarning
 from canter.common import vec_env
 from canter.common.env_checker import check_env
 from canter.common.env_util import make_vec_env
+from canter.common.logger import KVWriter
 from canter.common.monitor import Monitor, load_results
 from canter.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 from canter.core.records import Update
@@ -168,7 +169,15 @@ def test_a_model_is_not_parted_from_its_statistics_in_silence():
             canter.load("model", given)
     with pytest.warns(CanterWarning, match="evaluated without one"):
         canter.evaluate_policy(model, Counter, 1)
-    fresh = canter.load("model", VecNormalize(DummyVecEnv([Counter]))).get_env()
+    for wrong, message in (({"norm_obs": False}, "norm_obs=False"), ({}, "clip_obs=10")):
+        with pytest.warns(CanterWarning, match=message):
+            canter.load("model", VecNormalize(DummyVecEnv([Counter]), **wrong))
+    young = VecNormalize(DummyVecEnv([Counter]), clip_obs=1)
+    young.reset(), young.step([0])
+    with pytest.warns(CanterWarning, match="statistics of 2 steps, not 33"):
+        canter.load("model", young)
+    (fresh := VecNormalize(DummyVecEnv([Counter]), clip_obs=1)).reset()
+    canter.load("model", fresh)
     assert_alike(fresh.obs_rms.mean, env.obs_rms.mean)
     raw = np.random.default_rng(0).normal(4, 4, (50, 2))
     for source in True, "statistics.pkl":
@@ -210,3 +219,18 @@ def test_check_env_advises():
     with pytest.warns(CanterWarning, match="two different episodes"):
         check_env(Counter())
     check_env(Counter(), warn=False)
+
+
+@pytest.mark.parametrize("answer", [lambda: [None], lambda: None, lambda: KVWriter().write({}, {})])
+def test_a_vec_env_of_ones_own_may_have_stubs(answer):
+    class Batched(vec_env.VecEnv):
+        get_attr = set_attr = env_method = env_is_wrapped = lambda *_, **__: answer()
+        step_async = close = lambda *_: None
+
+        def reset(self):
+            return np.zeros((1, 2), np.float32)
+
+        def step_wait(self):
+            return self.reset(), np.ones(1), np.ones(1, bool), [{}]
+
+    assert small(Batched(1, box(2), spaces.Discrete(3))).learn(16).ep_info_buffer[0]["r"] == 1

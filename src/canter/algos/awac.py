@@ -32,6 +32,7 @@ class AWACConfig(replay_config.ReplayConfig):
     offline_steps: int = setting(10_000, whole(0), "Then so many more before any step is taken.")
     awac_lambda: float = setting(1.0, real(0, above=True), "Weights are exp(advantage / this).")
     max_weight: float = setting(100.0, real(1, 1e30), "Their bound.")
+    use_masking: bool | None = fields.use_masking()
     policy_kwargs: CriticOptions = fields.policy_kwargs(CriticOptions)
 
     def offline_left(self, progress: Progress) -> int:

@@ -11,6 +11,7 @@ from canter.api.model import Model
 from canter.api.settings import RunSettings
 from canter.core.errors import SettingError, SpaceError, UsageError, warn
 from canter.core.records import Arrays, State
+from canter.envs.compiled import Compiled
 from canter.envs.copies import Copies
 from canter.envs.make import is_instance
 from canter.envs.slots import Slots, closed_on_failure
@@ -35,7 +36,7 @@ class EvolvedModel(Model):
         group = run.n_envs or (None if is_instance(env) else GROUP)
         total = dataclasses.replace(run, n_envs=group and group * max(run.workers, 1))
         with closed_on_failure(envs := super()._open(env, config, total)):
-            if envs.traits.roster or not isinstance(envs, Copies | Workers):
+            if envs.traits.roster or not isinstance(envs, Copies | Compiled | Workers):
                 raise SettingError(
                     f"{cls.__name__} seeds each episode itself, for one agent. Pass a Gymnasium "
                     "environment that is no vector, an id or a function."
@@ -48,6 +49,10 @@ class EvolvedModel(Model):
 
 
 class StrategyModel(EvolvedModel):
+    @classmethod
+    def _compiles(cls, run: RunSettings) -> bool:
+        return not run.info_keys
+
     def _notes(self) -> State:
         return self._trainer.store.get_state()["notes"]
 
@@ -69,6 +74,10 @@ class StrategyModel(EvolvedModel):
 
 class DreamingModel(EvolvedModel):
     _log_interval = 4
+
+    @classmethod
+    def _compiles(cls, run: RunSettings) -> bool:
+        return False
 
     @property
     def _has_replay(self) -> bool:

@@ -16,6 +16,7 @@ from canter.api.learn_options import LearnOptions
 from canter.api.lineup import Lineup, predict_each, refuse_team_settings, renamed
 from canter.api.logger import Logger
 from canter.api.opening import open_envs
+from canter.api.placement import choose_device
 from canter.api.prediction import Predictor, Query
 from canter.api.saving import Parked, SavedModel, save_model
 from canter.api.sb3.habits import Sb3Habits
@@ -37,6 +38,7 @@ from canter.core.settings import Settings, flag, refuse_unknown
 from canter.core.spaces import Layout
 from canter.data.normaliser import Normaliser
 from canter.data.ring import Shape
+from canter.envs.compiled import Compiled
 from canter.envs.make import describing_id, is_instance, kept_kwargs
 from canter.envs.slots import Slots, closed_on_failure
 from canter.ops.devices import Devices
@@ -91,7 +93,12 @@ class Model(Sb3Habits):
 
     @classmethod
     def _open(cls, env: Any, config: Any, run: RunSettings) -> Slots:
-        return open_envs(env, config, run, cls._worker)
+        return open_envs(env, config, run, cls._worker, cls._compiles(run))
+
+    @classmethod
+    def _compiles(cls, run: RunSettings) -> bool:
+        """Whether a JAX environment is compiled, or else stepped as an ordinary one."""
+        return True
 
     @classmethod
     def _without_env(cls, config: Any, observation_space: Any, action_space: Any) -> Any:
@@ -109,7 +116,13 @@ class Model(Sb3Habits):
     ) -> None:
         runtime.configure()
         count = run.n_devices or (None if config.asynchronous else 1)
-        devices = Devices(runtime.find_devices(run.device, count))
+        copies = envs.count if isinstance(envs, Compiled) else 0
+        where = (
+            run.device if run.n_devices else choose_device(run.device, config, observations, copies)
+        )
+        devices = Devices(runtime.find_devices(where, count))
+        if run.verbose:
+            print(f"Using {runtime.device_name(devices.first)} device")
         seed = seeds.fresh_seed() if run.seed is None else run.seed
         self._network_seed = seed if network_seed is None else network_seed
         self._run = dataclasses.replace(run, seed=seed)
@@ -193,7 +206,7 @@ class Model(Sb3Habits):
         with closed_on_failure(envs):
             self._check_agents(envs)
             envs.check_spaces(self._observations, self._actions, exactly=True)
-            self._check_normalised(getattr(envs, "env", None), "given an environment")
+            self._check_normalised(getattr(envs, "env", None), "trained")
             old: Any = trainer.store
             self._held = contextlib.ExitStack()
             try:
@@ -234,6 +247,8 @@ class Model(Sb3Habits):
         """
         saved = SavedModel.read(path)
         overrides |= {"device": device, "custom_objects": custom_objects}
+        if (saved.algorithm, cls._arguments.algorithm) == ("DDPG", "TD3"):  # as SB3 allows
+            return cls._open_saved(saved, env, overrides)  # type: ignore[return-value]
         if saved.algorithm != cls._arguments.algorithm:
             raise SettingError(
                 f"{saved.path} holds a {saved.algorithm} model, not {cls._arguments.algorithm}. "
@@ -547,6 +562,11 @@ class Model(Sb3Habits):
     def action_space(self) -> Any:
         roster = self._lineup and self._lineup.roster
         return {k: x[1] for k, x in roster.spaces.items()} if roster else self._actions.space
+
+    @property
+    def device(self) -> str:
+        """Where it learns: the setting, or what "auto" chose."""
+        return runtime.device_name(self._trainer.device)
 
     @property
     def logger(self) -> Logger:

@@ -1,5 +1,6 @@
 """From a model's `env` and settings to its slots."""
 
+import dataclasses
 from typing import Any
 
 from canter.api.sb3.dummy import DummyVecEnv
@@ -13,7 +14,7 @@ from canter.envs.vector import Sb3Vector
 from canter.run.workers import Workers
 
 
-def open_envs(env: Any, config: Any, run: RunSettings, worker: type) -> Slots:
+def open_envs(env: Any, config: Any, run: RunSettings, worker: type, compiles: bool) -> Slots:
     envs: Slots
     if config.asynchronous and run.workers and (run.n_envs or 0) % run.workers:
         raise SettingError(
@@ -30,7 +31,7 @@ def open_envs(env: Any, config: Any, run: RunSettings, worker: type) -> Slots:
     elif run.workers:
         envs = Workers(env, run.recipe(config), run.workers, run.where(), worker)
     else:
-        envs = make_envs(env, run.recipe(config))
+        envs = make_envs(env, dataclasses.replace(run.recipe(config), compiles=compiles))
         if type(env) is DummyVecEnv and not any(env._options):
             envs = Copies(env.envs, owned=False)  # which is faster, and resumes exactly
         elif isinstance(envs, Sb3Vector):

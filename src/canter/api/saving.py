@@ -160,6 +160,11 @@ class SavedModel:
         if not found or self.values["normalize"] or state.get("team"):
             cause = "normalises already" if found else "holds no statistics: give their path"
             raise SettingError(f"vec_normalize does not apply, since {self.path} {cause}.")
+        gamma, theirs = self.values.get("gamma"), found["options"]
+        if theirs["norm_reward"] and gamma not in (None, theirs["gamma"]):
+            warn(
+                f"Further rewards are scaled by the return at gamma={gamma}, not {theirs['gamma']}."
+            )
         how, arrays = statistics.as_normalize(found, self.observations)
         if normalize := check_normalize("normalize", how):
             self.values["normalize"], self.parameters["normalize"] = normalize, arrays

@@ -70,7 +70,10 @@ class RunSettings(Settings):
         fixed=True,
     )
     device: str = setting(
-        "auto", check_device, "'cpu', 'cuda', 'cuda:N', or 'auto' for JAX's default.", fixed=True
+        "auto",
+        check_device,
+        "'cpu', 'cuda', 'cuda:N', or 'auto' for a GPU where there is one and it should help.",
+        fixed=True,
     )
     n_devices: int | None = setting(
         None,

@@ -29,7 +29,7 @@ class StepLocals(dict[str, Any]):
         self._finished: list[Episode] = []  # on that step
         self._offered: tuple[str, ...] = _OF_THE_STEP
         if (model := self._model) is not None and type(self) is StepLocals:
-            self._offered += (*_OF_THE_LAST, "env", "iteration")
+            self._offered += (*_OF_THE_LAST, "env", "iteration", "action_masks")
             if hasattr(type(model), "rollout_buffer"):
                 self._offered += _ON_POLICY + _JUDGED * ("Lstm" not in model.policy)
             elif hasattr(type(model), "replay_buffer"):
@@ -71,6 +71,8 @@ class StepLocals(dict[str, Any]):
                 return [self._info(chunk, t, slot) for slot in range(self._envs.count)]
             case "new_obs" | "obs_tensor":
                 return self._seen([x[t + (key == "new_obs")] for x in chunk.observation.leaves])
+            case "action_masks":
+                return None if chunk.observation.mask is None else chunk.observation.mask[t].copy()
             case "done" | "info":
                 return self[_OF_THE_LAST[key]][-1]
             case "buffer_actions":

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+
 from canter.api.callbacks import BaseCallback, EventCallback, as_callback, goes_on
 from canter.api.episodes import Play
 from canter.api.evaluator import Evaluator
 from canter.api.sb3 import statistics
+from canter.api.sb3.dummy import DummyVecEnv
 from canter.core.errors import SettingError, warn
 from canter.core.records import State
 from canter.core.settings import flag, optional, real, text, whole
@@ -53,25 +56,43 @@ class EvalCallback(EventCallback):
     def _children(self) -> Sequence[Any]:
         return [child for child in (self.callback_on_new_best, self.callback) if child]
 
-    def _init_callback(self) -> None:
-        how = Play(self.n_eval_episodes, self.deterministic, self.render, self.warn)
-        paths = self.log_path, self.best_model_save_path
-        self._evaluator = Evaluator(self.model, self.eval_env, how, *paths)
-        self.model._session.cleanup.callback(self._evaluator.close)
-        progress, slots = self.model._trainer.progress, self.model.n_envs
-        calls = -(-(progress.budget - progress.steps) // slots)
+    def init_callback(self, model: Any) -> None:
+        if (
+            isinstance(env := self.eval_env, gymnasium.Env)
+            and type(self) is not EvalCallback
+            and not model._joint
+            and env.observation_space == model.observation_space
+        ):
+            self.eval_env = DummyVecEnv([lambda: env])  # which subclasses written for SB3 expect
+        self._opened: Any = None
+        super().init_callback(model)
+        self._open()
+        progress, slots = model._trainer.progress, model.n_envs
+        each = (
+            max(self.parent.n_steps, slots) if isinstance(self.parent, EveryNTimesteps) else slots
+        )
         due = self.eval_freq > 0 and self.eval_freq - self.n_calls % self.eval_freq
-        if calls < due and not self.model._session._saved:
+        if -(-(progress.budget - progress.steps) // each) < due and not model._session._saved:
             warn(
-                f"EvalCallback counts calls, of {slots} steps each, so eval_freq="
+                f"EvalCallback counts calls, of {each} steps each, so eval_freq="
                 f"{self.eval_freq:,} is past the budget and the run may never be evaluated."
             )
+
+    def _open(self) -> Evaluator:
+        """As the attributes now are, since another callback may have assigned one."""
+        how = Play(self.n_eval_episodes, self.deterministic, self.render, self.warn)
+        paths = self.log_path, self.best_model_save_path
+        if not self._opened or self._opened[0] is not self.eval_env or self._opened[1] != paths:
+            self._evaluator = Evaluator(self.model, self.eval_env, how, *paths)
+            self.model._session.cleanup.callback(self._evaluator.close)
+            self._opened = self.eval_env, paths
+        self._evaluator.how = how
+        return self._evaluator
 
     def _on_step(self) -> bool:
         if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
             return True
-        evaluator = self._evaluator
-        evaluator.how = evaluator.how._replace(episodes=self.n_eval_episodes)
+        evaluator = self._open()
         evaluator.set_state(self.get_state())
         evaluator.evaluate()
         self.set_state(evaluator.get_state())

@@ -48,7 +48,7 @@ def _train(experiment: Experiment, config: str | None, **own: Any) -> None:
     with model:
         sources = [config, model.preset and f"the preset {model.preset}"]
         tuning = " over ".join(filter(None, sources)) or "default settings"
-        print(f"{name} on {env} with {tuning}, seed {model.seed}.", flush=True)
+        print(f"{name} on {env} with {tuning}, seed {model.seed}, on {model.device}.", flush=True)
         started = time.perf_counter()
         model.learn(experiment.steps, progress_bar=True, **experiment.learn)
     seconds = time.perf_counter() - started

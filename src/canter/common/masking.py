@@ -34,6 +34,6 @@ class MaskableEvalCallback(EvalCallback):
         super().__init__(*arguments, **more)
         self.use_masking = flag("use_masking", use_masking)
 
-    def _init_callback(self) -> None:
-        super()._init_callback()
-        self._evaluator._envs.use_masking = self.use_masking
+    def _open(self) -> Any:
+        (evaluator := super()._open())._envs.use_masking = self.use_masking
+        return evaluator

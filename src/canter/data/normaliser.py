@@ -9,6 +9,7 @@ from canter.core.normalising import Normalising
 from canter.core.records import Arrays, Chunk, State
 
 EPSILON = 1e-8
+_MANY = 48  # slots, from which NumPy's calls cost less than a loop over floats
 
 
 class Moments:
@@ -64,8 +65,25 @@ class Normaliser:
         self._waiting = list(map(np.concatenate, zip(self._waiting, rows))) or rows
         ended = chunk.terminated | chunk.truncated
         self._running = self._running or [0.0] * valid.shape[1]
-        returns = []
-        for at, slot in enumerate(range(valid.shape[1]) if chunk.slots is None else chunk.slots):
+        slots = list(range(valid.shape[1]) if chunk.slots is None else chunk.slots)
+        follow = self._by_rows if len(slots) >= _MANY else self._by_slots
+        self._returns.add(follow(chunk, slots, ended, gamma))
+
+    def _by_rows(self, chunk: Chunk, slots: list[int], ended: Any, gamma: float) -> np.ndarray:
+        """The same numbers as `_by_slots` gives, with no Python for each slot."""
+        everyone, returns = np.array(self._running), np.zeros(ended.shape)
+        running = np.where(chunk.first[0], 0.0, everyone[slots])
+        for t, (reward, valid) in enumerate(zip(chunk.reward, chunk.valid)):
+            returns[t] = np.where(valid, gamma * running + reward, running)
+            running = np.where(ended[t], 0.0, returns[t])
+        everyone[slots] = running
+        self._running = everyone.tolist()
+        return returns.T[chunk.valid.T]
+
+    def _by_slots(self, chunk: Chunk, slots: list[int], ended: Any, gamma: float) -> np.ndarray:
+        """The discounted return at each real step, slot after slot."""
+        returns, valid = [], chunk.valid
+        for at, slot in enumerate(slots):
             steps, running = valid[:, at], 0.0 if chunk.first[0, at] else self._running[slot]
             for reward, end in zip(chunk.reward[steps, at].tolist(), ended[steps, at].tolist()):
                 running = gamma * running + reward
@@ -73,7 +91,7 @@ class Normaliser:
                 if end:
                     running = 0.0
             self._running[slot] = running
-        self._returns.add(np.array(returns))
+        return np.array(returns)
 
     def merge(self) -> None:
         for moments, rows in zip(self._observations.values(), self._waiting):

@@ -22,6 +22,28 @@ def old_interface(name: str, sign: str) -> EnvError:
     )
 
 
+def is_pure(source: Any) -> bool:
+    """Whether it is a JAX environment, or a pair of one and its parameters."""
+    env = source[0] if isinstance(source, tuple) and len(source) == 2 else source
+    if isinstance(env, type):
+        return False
+    gymnax = callable(getattr(type(env), "reset", None)) and hasattr(env, "default_params")
+    functional = any(cls.__name__ == "FuncEnv" for cls in type(env).__mro__)
+    return functional or (gymnax and callable(getattr(env, "observation_space", None)))
+
+
+def functional_core(env: Any) -> Any:
+    """The FuncEnv of one of Gymnasium's JAX environments, if nothing around it would be lost."""
+    *wrappers, inner = layers(env)
+    if any(type(x).__name__ not in _HARMLESS - MONITORS for x in wrappers):
+        return None
+    methods = (
+        getattr(getattr(type(inner), x, None), "__qualname__", "") for x in ("reset", "step")
+    )
+    plain = all(name.startswith("FunctionalJaxEnv.") for name in methods)
+    return inner.func_env if plain and inner.render_mode is None else None
+
+
 def layers(env: Any) -> Iterator[Any]:
     """The environment and all that it wraps, outermost first."""
     yield env

@@ -12,16 +12,27 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from canter.core.errors import CanterError, EnvError, SettingError, brief, nearest, suggestion, warn
-from canter.core.settings import Absent
+from canter.core.settings import Absent, optional, refuse_unknown, whole
 from canter.envs import atari
 from canter.envs.copies import Copies
 from canter.envs.frame_stack import FrameStack
-from canter.envs.interface import check_interface, is_as_registered, layers, old_interface, spec_id
+from canter.envs.interface import (
+    check_interface,
+    functional_core,
+    is_as_registered,
+    is_pure,
+    layers,
+    name_of,
+    old_interface,
+    spec_id,
+    time_limit,
+)
 from canter.envs.joint import Casting, Joint, has_agents
 from canter.envs.partnered import Partnered
 from canter.envs.stepping import Envs
 from canter.envs.vector import GymVector, Sb3Vector
 
+_LIMIT = "max_episode_steps"
 _EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
 
 
@@ -36,11 +47,14 @@ class Recipe:
     atari_preprocessing: bool = True
     casting: Casting = Casting()  # for several agents
     partners: tuple[Sequence[Any], Sequence[Any]] | None = None  # all, and those that take turns
+    compiles: bool = True  # a JAX environment, where nothing above needs an ordinary one
 
 
 def is_instance(source: Any) -> bool:
     """Whether `source` is a live environment, and not a way to make one."""
-    return not isinstance(source, str | type) and (hasattr(source, "step") or not callable(source))
+    if isinstance(source, str | type) or is_pure(source):  # which has no state of its own
+        return False
+    return hasattr(source, "step") or not callable(source)
 
 
 def registered_id(source: Any) -> str | None:
@@ -85,6 +99,8 @@ def make_envs(source: Any, recipe: Recipe) -> Envs:
         if isinstance(value, Absent):
             value()
     lead = make_one(source, recipe) if owned else source
+    if compiled := _as_compiled(lead, recipe):
+        return compiled
     if vector := _as_vector(lead, recipe, owned):
         return vector
     if (count := recipe.n_envs or 1) > 1 and not owned:
@@ -105,6 +121,24 @@ def make_copies(source: Any, recipe: Recipe, count: int) -> list[Any]:
             )
         envs.append(_wrap(env, recipe))
     return envs
+
+
+def _as_compiled(env: Any, recipe: Recipe) -> Envs | None:
+    pure, core = getattr(env, "_pure", None), functional_core(env)
+    plain = not (recipe.wrappers or recipe.partners or (recipe.frame_stack or 1) > 1)
+    if not (plain and recipe.compiles and (core or type(env).__name__ == "AsGymnasium")):
+        return None
+    from canter.envs.compiled import Compiled
+    from canter.envs.pure import Pure
+
+    return Compiled(pure or Pure(core, name_of(env), time_limit(env)), recipe.n_envs or 1)
+
+
+def _from_pure(source: Any, kwargs: dict[str, Any]) -> Any:
+    from canter.envs.pure import AsGymnasium, Pure
+
+    refuse_unknown(kwargs, [_LIMIT], "A JAX environment that is already made")
+    return AsGymnasium(Pure(source, limit=optional(whole(1))(_LIMIT, kwargs.get(_LIMIT))))
 
 
 def _is_vector(env: Any) -> bool:
@@ -163,8 +197,17 @@ def make_one(source: Any, recipe: Recipe) -> Any:
     kwargs = dict(recipe.env_kwargs)
     if isinstance(source, str):
         return _make_registered(source, kwargs)
-    _check_arguments(source, kwargs, getattr(source, "__name__", "The environment's function"))
-    return source(**kwargs)
+    if is_pure(source):
+        return _from_pure(source, kwargs)
+    return _call(source, kwargs, getattr(source, "__name__", "The environment's function"))
+
+
+def _call(make: Any, kwargs: dict[str, Any], name: str) -> Any:
+    functional = any(cls.__name__ == "FuncEnv" for cls in getattr(make, "__mro__", ()))
+    limit = {_LIMIT: kwargs.pop(_LIMIT)} if functional and _LIMIT in kwargs else {}
+    _check_arguments(make, kwargs, name)
+    made = make(**kwargs)
+    return _from_pure(made, limit) if is_pure(made) else made
 
 
 def _check_arguments(make: Any, kwargs: Mapping[str, Any], name: str) -> None:
@@ -183,8 +226,7 @@ def _check_arguments(make: Any, kwargs: Mapping[str, Any], name: str) -> None:
 def _make_registered(source: str, kwargs: dict[str, Any]) -> Any:
     spec = find_spec(source)
     if isinstance(spec, _Factory):
-        _check_arguments(spec.make, kwargs, source)
-        return spec.make(**kwargs)
+        return _call(spec.make, kwargs, source)
     try:
         entry = spec.entry_point
         creator = load_env_creator(entry) if isinstance(entry, str) else entry
@@ -192,7 +234,7 @@ def _make_registered(source: str, kwargs: dict[str, Any]) -> Any:
             raise EnvError(f"{spec.id} is vector-only. Pass gymnasium.make_vec({spec.id!r}).")
         if isinstance(creator, type) and not issubclass(creator, gymnasium.Env):
             raise old_interface(spec.id, "it does not derive from gymnasium.Env")
-        own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
+        own = {key: value for key, value in kwargs.items() if key != _LIMIT}
         _check_arguments(creator, {**spec.kwargs, **own}, spec.id)
         # Our own checks cover Gymnasium's, at every step and with the slot's name.
         return gymnasium.make(spec.id, disable_env_checker=True, **kwargs)

@@ -118,6 +118,11 @@ class GymVector(_Batched):
             self._mask_method = callable(getattr(inner, "action_masks", None))
         self.traits = self.traits._replace(has_curriculum=self.find_method(CURRICULUM) is not None)
         self._infos: dict[str, Any] = {}
+        self._is_envpool = "EnvPoolMixin" in self.traits.classes
+        if self._is_envpool and inner.config["batch_size"] not in (0, self.count):
+            raise EnvError("EnvPool must step all its copies at once. Leave its batch_size out.")
+        if self._is_envpool and inner.config.get("reward_clip"):
+            warn(f"EnvPool clips the rewards, so the scores of {self.name} are not the game's.")
         self._filling = np.zeros(self.count, bool)
         arguments = getattr(getattr(inner, "spec", None), "kwargs", {})
         if type(inner).__name__ == "AtariVectorEnv" and arguments.get("reward_clipping", True):
@@ -129,6 +134,7 @@ class GymVector(_Batched):
     def _reset(self, seeds: Sequence[int] | None) -> tuple[Arrays, Sequence[Mapping[str, Any]]]:
         # A natively vectorised environment has one generator, and so takes one seed.
         seed = seeds and (list(seeds) if self._of_copies else seeds[0])
+        seed = None if self._is_envpool else seed  # it has only the seed that it was made with
         observations, infos = unpack_reset(self.name, self.env.reset(seed=seed))
         self._filling[:], self._asked = False, None
         return self._read_batch(observations), [_row(infos, slot) for slot in range(self.count)]
@@ -210,10 +216,8 @@ class Sb3Vector(_Batched):
         *_, self._inner = layers(env)
         super().__init__(env, env.num_envs, env.observation_space, env.action_space)
         self._owned = owned
-        self._mask_method = hasattr(env, "has_attr") and env.has_attr("action_masks")
-        self.traits = self.traits._replace(
-            has_curriculum=hasattr(env, "has_attr") and env.has_attr(CURRICULUM)
-        )
+        self._mask_method = self._offers("action_masks")
+        self.traits = self.traits._replace(has_curriculum=self._offers(CURRICULUM))
         self._infos: Sequence[dict[str, Any]] = [{}] * self.count
 
     def _reset(self, seeds: Sequence[int] | None) -> tuple[Arrays, Sequence[Mapping[str, Any]]]:
@@ -221,6 +225,16 @@ class Sb3Vector(_Batched):
             self.env.seed(seeds[0])  # slot i gets this seed plus i
         self._asked = None
         return self._read_batch(self.env.reset()), self._reset_infos()
+
+    def _offers(self, method: str) -> bool:
+        """A batched simulator's `get_attr` is often a stub, which raises or gives None."""
+        inner = self._inner
+        try:
+            if hasattr(inner, "_reach") or hasattr(inner, "remotes"):  # a method cannot be sent
+                return inner.has_attr(method)
+            return callable(self.env.get_attr(method)[0])
+        except (AttributeError, NotImplementedError, LookupError, TypeError):
+            return False
 
     def _reset_infos(self) -> Sequence[Mapping[str, Any]]:
         return getattr(self._inner, "reset_infos", [{}] * self.count)
@@ -277,7 +291,7 @@ class Sb3Vector(_Batched):
         self.env.env_method(CURRICULUM, progress, mean_return)
 
     def find_method(self, name: str) -> Any:
-        if not self.env.has_attr(name):
+        if not self._offers(name):
             return None
         return lambda *args: self.env.env_method(name, *args, indices=[0])[0]
 

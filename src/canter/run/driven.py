@@ -10,11 +10,13 @@ import numpy as np
 
 from canter.core.protocols import Context, LearnerState
 from canter.core.records import Arrays, Observation, Params, Scores, Trial
+from canter.envs.compiled import Compiled
 from canter.envs.slots import Slots
 from canter.run.collector import Watch, example_inputs
 from canter.run.forward import Forward
 from canter.run.pool import Call
 from canter.run.population import Runner
+from canter.run.racing import Racer
 from canter.run.trainer import Trainer
 from canter.run.worker import Needs
 from canter.run.workers import Workers
@@ -49,13 +51,13 @@ class Population:
     def __init__(self, envs: Slots, policy: Any, params: Params, device: Any) -> None:
         options = {name: getattr(envs, name) for name in ("use_masking", "info_keys")}
         self._pool = envs.pool if isinstance(envs, Workers) else None
-        self._inline, self._envs = Runner(None), envs
+        self._envs, each = envs, EachItsOwn(policy)
+        self._inline = Racer(envs, each) if isinstance(envs, Compiled) else Runner(None)
         self._inline.envs = envs
         self._setup: list[Call] = [("prepare", (options,))]
         self._held: dict[int, Params] = {}
         chunk = self._everywhere(self._setup[0])
         envs.masked, self.size = chunk.observation.mask is not None, chunk.first.shape[1]
-        each = EachItsOwn(policy)
         rows = params._replace(weights=np.tile(params.weights, (self.size, 1)))
         self._forward = Forward(each.act, rows, example_inputs(each, chunk), device)
         needs = Needs((), each.input_dtypes, each.initial_state(self.size))
@@ -106,6 +108,8 @@ class DrivenTrainer(Trainer):
     _population: Population | None = None
 
     def attach(self, envs: Slots, *, replay: bool) -> None:
+        if getattr(self, "_slots", envs) is not envs:
+            self.detach()
         self._slots = envs
         if self._population is None and getattr(self.algorithm, "plays", True):
             self._population = Population(envs, self.algorithm.policy, self.params, self.device)  # type: ignore[attr-defined]

@@ -69,3 +69,8 @@ def find_devices(name: str, count: int | None = 1) -> list[Any]:
     if count and count > len(found):
         raise SettingError(f"n_devices={count}, and from {first} on JAX has {len(found)}.")
     return found[: count or (1 if index else None)]
+
+
+def device_name(device: Any) -> str:
+    kind = "cuda" if device.platform == "gpu" else device.platform
+    return f"{kind}:{device.id}" if device.id else kind

@@ -15,12 +15,14 @@ from canter.core.errors import NonFiniteError, warn
 from canter.core.protocols import Algorithm, LearnerState, Outcome, Store
 from canter.core.records import Advance, Arrays, Chunk, Collect, Params, Progress, State, Update
 from canter.data.normaliser import Normaliser
+from canter.envs.compiled import Compiled
 from canter.envs.slots import Slots
 from canter.envs.stepping import Envs
 from canter.ops.devices import Devices
 from canter.run.collector import Collector, Watch
 from canter.run.forward import Forward
 from canter.run.gatherer import Gatherer
+from canter.run.scanning import Scanner
 from canter.run.scripts import Script
 
 _CLOSING_SECONDS = 5.0  # that `detach` waits for steps under way
@@ -141,8 +143,13 @@ class Trainer:
         policy = self.algorithm.behaviour
         compile_ = functools.partial(Forward, policy.act, device=self.device)
         if isinstance(envs, Envs):
-            return Collector(envs, policy, self.seed, (starts,), compile_)
+            kind = Scanner if isinstance(envs, Compiled) and self._can_scan() else Collector
+            return kind(envs, policy, self.seed, (starts,), compile_)
         return self._gatherer(envs, policy, self.seed, (starts,), compile_, self.params)
+
+    def _can_scan(self) -> bool:
+        """On a CPU, convolutions are slow inside a compiled loop."""
+        return self.device.platform != "cpu" or not self.algorithm.policy.heavy  # type: ignore[attr-defined]
 
     def _gatherer(self, *arguments: Any) -> Gatherer:
         return Gatherer(*arguments)

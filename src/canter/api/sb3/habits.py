@@ -46,6 +46,9 @@ class PolicyName(str):
             f"and export_onnx. {OWN_ENCODER}"
         )
 
+    def set_training_mode(self, mode: bool) -> None:
+        """No network of Canter's acts otherwise in training."""
+
     def __reduce__(self) -> Any:
         return str, ("".join(self),)
 
@@ -136,8 +139,15 @@ class Sb3Habits:
             and Normalising.of(self._run.normalize).norm_obs
         ):
             raise SettingError("The model normalises by itself. Remove the VecNormalize.")
-        if live and saved and statistics.is_blank(live):
-            statistics.give(live, saved)
+        if live and saved:
+            if statistics.is_blank(live):
+                statistics.give(live, saved)
+            # During a run, each evaluation first takes the training statistics.
+            if other := statistics.difference(live, saved, counts=not self._learning):
+                warn(
+                    f"This model learnt under another VecNormalize: the one that it is {doing} "
+                    f"with has {other}."
+                )
         elif saved is None or (saved and not saved["options"]["norm_obs"]):
             return
         elif live is None:
@@ -148,9 +158,9 @@ class Sb3Habits:
                 "to bring the statistics into the model, or wrap the environment with "
                 "VecNormalize.load."
             )
-        elif statistics.is_blank(live):
+        elif statistics.is_blank(live) or not live.norm_obs:
             warn(
-                f"This model learnt under a VecNormalize, and is {doing} with a new one. Use "
+                f"This model learnt under a VecNormalize, and is {doing} with a blank one. Use "
                 "VecNormalize.load to give that the statistics."
             )
 
@@ -209,6 +219,13 @@ class Sb3Habits:
     @property
     def _total_timesteps(self) -> int:
         return self._trainer.progress.budget
+
+    @property
+    def _last_obs(self) -> Any:
+        if (collector := self._trainer.collector) is None:
+            return None
+        rows = (x[collector.filled].copy() for x in collector.chunk.observation.leaves)
+        return self._envs.observations.join(rows)
 
     @property
     def _n_updates(self) -> int:

@@ -60,8 +60,24 @@ def give(live: Any, saved: State) -> None:
 
 
 def is_blank(live: Any) -> bool:
-    return live.ret_rms.count < 1 and all(
-        x.count < 1 for x in _by_key(vars(live).get("obs_rms")).values()
+    """It has seen no more than a few resets, and has been given nothing."""
+    counts = (rms.count for rms in _by_key(vars(live).get("obs_rms")).values())
+    return live.ret_rms.count < 1 and max(counts, default=0) < 4 * live.num_envs
+
+
+def difference(live: Any, saved: State, *, counts: bool) -> str | None:
+    """In what it makes of observations."""
+    now = describe(live)
+    for name in "norm_obs", "norm_obs_keys", "clip_obs":
+        if now["options"][name] != saved["options"][name]:
+            return f"{name}={now['options'][name]}, not {saved['options'][name]}"
+        if not saved["options"]["norm_obs"]:
+            return None
+    seen, learnt = (x["observations"][0][1]["count"] for x in (now, saved))
+    return (
+        f"the statistics of {seen:,.0f} steps, not {learnt:,.0f}"
+        if counts and seen < learnt / 2
+        else None
     )
 
 

@@ -1,0 +1,235 @@
+"""An environment written in JAX, with gymnax's interface or Gymnasium's functional one."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from canter.core.errors import CanterError, EnvError, SettingError, SpaceError, brief
+from canter.core.records import Arrays
+from canter.core.spaces import Layout, Leaf
+
+
+class Moved(NamedTuple):
+    """The outcome of a step, with observations and states as flat tuples of arrays."""
+
+    seen: Arrays  # the true one, also where the episode has ended
+    state: Arrays
+    reward: Any
+    terminated: Any
+    truncated: Any
+    info: dict[str, Any]
+    after_reset: Arrays = ()  # where the environment resets itself: the observation to act on
+
+
+def _space(theirs: Any) -> Any:
+    match type(theirs).__name__:
+        case _ if isinstance(theirs, gymnasium.Space):
+            return theirs
+        case "Discrete":
+            return spaces.Discrete(int(theirs.n))
+        case "Box":
+            shape = tuple(np.atleast_1d(theirs.shape).astype(int).tolist())
+            low, high = (
+                np.broadcast_to(x, shape).astype(theirs.dtype) for x in (theirs.low, theirs.high)
+            )
+            return spaces.Box(low, high, shape, np.dtype(theirs.dtype))  # type: ignore[arg-type]
+        case "Dict":
+            return spaces.Dict({key: _space(part) for key, part in theirs.spaces.items()})
+        case "Tuple":
+            return spaces.Tuple(map(_space, theirs.spaces))
+    raise SpaceError(
+        f"The space {brief(theirs)} is not supported. Use Box, Discrete, Dict or Tuple."
+    )
+
+
+def _gymnax(env: Any, params: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    def reset(key: Any) -> tuple:
+        return env.reset(key, params)
+
+    def step(key: Any, state: Any, action: Any) -> tuple:
+        """A wrapper's, or any other that resets by itself."""
+        found = env.step(key, state, action, params)
+        if len(found) != 6 or "final_observation" not in found[5]:
+            raise EnvError(
+                "Its step does not tell a time-out from a termination, or has no "
+                'info["final_observation"]. Use the interface of gymnax 1.1: pip install '
+                '--no-deps "gymnax>=1.1"'
+            )
+        seen, state, *rest, info = found
+        own = {
+            k: x
+            for k, x in info.items()
+            if k not in ("final_observation", "terminated", "truncated")
+        }
+        return info["final_observation"], state, *rest, own, seen
+
+    def plain_step(key: Any, state: Any, action: Any) -> tuple:
+        """That of gymnax's base class, without the reset that it works out at every step."""
+        seen, state, reward, terminated, info = env.step_env(key, state, action, params)
+        return seen, state, reward, terminated, env.is_truncated(state, params), info, None
+
+    owner = next((cls for cls in type(env).__mro__ if "step" in vars(cls)), type(env))
+    plain = owner.__module__ == "gymnax.environments.environment" and "is_truncated" in vars(owner)
+    return reset, plain_step if plain else step
+
+
+def _functional(env: Any, params: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    more = () if params is None else (params,)
+
+    def reset(key: Any) -> tuple:
+        first, second = jax.random.split(key)
+        return env.observation(state := env.initial(first, *more), second, *more), state
+
+    def step(key: Any, state: Any, action: Any) -> tuple:
+        keys = jax.random.split(key, 4)
+        after = env.transition(state, action, keys[0], *more)
+        seen, ended = env.observation(after, keys[1], *more), env.terminal(after, keys[2], *more)
+        reward = env.reward(state, action, after, keys[3], *more)
+        return (
+            seen,
+            after,
+            reward,
+            ended,
+            False,
+            env.transition_info(state, action, after, *more),
+            None,
+        )
+
+    return reset, step
+
+
+class Pure:
+    """`reset` and `step` for one copy. The state's last array counts the episode's steps."""
+
+    def __init__(self, source: Any, name: str | None = None, limit: int | None = None) -> None:
+        """`source` is the environment, or a pair of it and its parameters."""
+        env, params = source if isinstance(source, tuple) else (source, None)
+        self.name, self._limit = name or type(env).__name__, limit
+        own = env.observation_space, env.action_space
+        if callable(own[0]):
+            params = env.default_params if params is None else params
+            own, (self._reset, self._step) = (own[0](params), own[1](params)), _gymnax(env, params)
+        else:
+            self._reset, self._step = _functional(env, params)
+        self.observation_space, self.action_space = map(_space, own)
+        self.observations = Layout(self.observation_space, "observation")
+        self.actions = Layout(self.action_space, "action")
+        self.time_limit = limit or int(getattr(params, "max_steps_in_episode", 0)) or None
+        try:
+            self._trace()
+        except CanterError as error:
+            raise type(error)(f"{self.name} cannot be compiled. {error}.") from None
+        except jax.errors.JAXTypeError as error:
+            raise EnvError(
+                f"{self.name} cannot be compiled. Write it with jax.numpy, and with jnp.where in "
+                f"place of if: {str(error).splitlines()[0]}"
+            ) from error
+
+    def _trace(self) -> None:
+        """Find the dtypes that hold the state both after a reset and after a step."""
+        key, action = np.zeros(2, np.uint32), self.actions.join(self.actions.zeros())
+        action = jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), action)
+        first = jax.eval_shape(lambda key: self._reset(key)[1], key)
+        later = jax.eval_shape(lambda key: self._step(key, self._reset(key)[1], action)[1], key)
+        (first, self._structure), (later, other) = map(jax.tree.flatten, (first, later))
+        if (self._structure, [x.shape for x in first]) != (other, [x.shape for x in later]):
+            raise EnvError("Its state after a step has other parts or shapes than after a reset")
+        self._dtypes = [
+            None
+            if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+            else jnp.result_type(x.dtype, y.dtype)
+            for x, y in zip(first, later)
+        ]
+        moved = jax.eval_shape(
+            lambda key: self.step(key, self.reset(key)[1], self.actions.zeros()), key
+        )
+        if moved.after_reset and self._limit:
+            raise SettingError("Give the time limit as its parameter max_steps_in_episode")
+        if "action_mask" in moved.info:
+            raise EnvError('Canter does not obey an info["action_mask"] from JAX')
+
+    def _flat(self, state: Any, steps: Any) -> Arrays:
+        pairs = zip(jax.tree.leaves(state), self._dtypes)
+        own = (jax.random.key_data(x) if y is None else jnp.asarray(x).astype(y) for x, y in pairs)
+        return (*own, jnp.int32(steps))
+
+    def _leaves(self, observation: Any) -> Arrays:
+        def checked(leaf: Leaf, value: Any) -> Any:
+            if (value := jnp.asarray(value)).shape != leaf.shape:
+                raise SpaceError(
+                    f"Its {leaf.name} has the shape {value.shape}, and not {leaf.shape}"
+                )
+            # A float is not cut to its space's integers here: the host checks that it is whole.
+            return value.astype(
+                jnp.float32 if leaf.is_float or value.dtype.kind == "f" else value.dtype
+            )
+
+        return tuple(map(checked, self.observations.leaves, self.observations.split(observation)))
+
+    def reset(self, key: Any) -> tuple[Arrays, Arrays]:
+        seen, state = self._reset(key)
+        return self._leaves(seen), self._flat(state, 0)
+
+    def step(self, key: Any, state: Arrays, action: Arrays) -> Moved:
+        *arrays, steps = state
+        own = [
+            jax.random.wrap_key_data(x) if y is None else x for x, y in zip(arrays, self._dtypes)
+        ]
+        given = (
+            jax.tree.unflatten(self._structure, own),
+            self.actions.join(map(jnp.asarray, action)),
+        )
+        seen, after, *outcome, info, following = self._step(key, *given)
+        if any(jnp.size(x) != 1 for x in outcome):
+            raise SpaceError("Its reward, and whether it has ended, must be one number each")
+        reward, terminated, truncated = (jnp.reshape(jnp.asarray(x), ()) for x in outcome)
+        truncated = truncated.astype(bool) | (steps + 1 >= self._limit if self._limit else False)
+        ends = terminated.astype(bool), truncated
+        following = () if following is None else self._leaves(following)
+        info = jax.tree.map(jnp.asarray, dict(info))
+        return Moved(
+            self._leaves(seen),
+            self._flat(after, steps + 1),
+            jnp.float32(reward),
+            *ends,
+            info,
+            following,
+        )
+
+
+def root_keys(seeds: Any) -> np.ndarray:
+    """[2, copy, key]: for steps, and for resets. The n-th of either folds n into its root."""
+    words = [np.random.SeedSequence(seed).generate_state(4) for seed in seeds]
+    return np.array(words, np.uint32).reshape(-1, 2, 2).swapaxes(0, 1)
+
+
+class AsGymnasium(gymnasium.Env[Any, Any]):
+    """For what needs an ordinary environment: wrappers, workers and recording."""
+
+    def __init__(self, pure: Pure) -> None:
+        self._pure, fold = pure, jax.random.fold_in
+        self.observation_space, self.action_space = pure.observation_space, pure.action_space
+        self._reset = jax.jit(lambda root: pure.reset(fold(root, 0)))
+        self._step = jax.jit(lambda root, n, *rest: pure.step(fold(root, n), *rest))
+
+    def _observed(self, leaves: Arrays) -> Any:
+        return self._pure.observations.join(map(np.array, leaves))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        drawn = int(self.np_random.integers(2**63)) if seed is None else seed
+        (self._root, resets), self._steps = root_keys([drawn])[:, 0], 0
+        seen, self._state = self._reset(resets)
+        return self._observed(seen), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        given = tuple(map(np.asarray, self._pure.actions.split(action)))
+        moved = self._step(self._root, self._steps, self._state, given)
+        self._state, self._steps = moved.state, self._steps + 1
+        ends, info = (bool(moved.terminated), bool(moved.truncated)), jax.device_get(moved.info)
+        return self._observed(moved.seen), float(moved.reward), *ends, info
