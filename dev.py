@@ -4,7 +4,7 @@
     python dev.py test [ARGS...]   the tests; --quick leaves out the slow ones
     python dev.py lint             ruff, mypy and the layer check
     python dev.py peers            add SB3, for the tests that compare with it
-    python dev.py speed [ARGS...]  a benchmark; also scores, workers, scaling, soak and entropy
+    python dev.py speed [ARGS...]  a benchmark; also solving, scores, workers, scaling, soak, entropy
 
 The first use makes a virtual environment in .venv, or in the folder that CANTER_VENV names.
 """
@@ -27,9 +27,9 @@ PIP_ARGUMENTS = {
     "dev": ["--editable", ".[atari,minari,onnx,plot,ray,video,wandb]", "--group", "dev"],
     "torch": ["torch==2.13.0"],  # the version that the published comparisons used
     "sb3": ["--group", "sb3"],
-    "benchmark": ["--editable", ".[atari,mujoco]", "--group", "sbx", "--group", "supersuit"],
+    "benchmark": ["--editable", ".[atari,box2d,mujoco]", "--group", "sbx", "--group", "supersuit"],
 }
-WITH_PEERS = ("speed", "scores", "scaling")
+WITH_PEERS = ("speed", "solving", "scores", "scaling")
 
 
 def run(*command, cwd=ROOT):

@@ -1,5 +1,6 @@
 """Raw results, saved as each one finishes, with the machine that gave them."""
 
+import argparse
 import json
 import os
 import platform
@@ -44,3 +45,22 @@ class Results:
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def run_cases(description, runners, report, file, more_flags=None):
+    """A benchmark's command line. A runner takes its case's name, the results and more flags."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("cases", nargs="*", help=f"of: {', '.join(runners)} (default: all)")
+    parser.add_argument("--out", default=RESULTS / file, help="the raw results' file")
+    parser.add_argument("--report", action="store_true", help="only print the saved results")
+    for flag, options in (more_flags or {}).items():
+        parser.add_argument(flag, **options)
+    flags = vars(parser.parse_args())
+    cases, results, saved = flags.pop("cases"), Results(flags.pop("out")), flags.pop("report")
+    if unknown := set(cases) - set(runners):
+        parser.error(f"unknown cases: {', '.join(unknown)}")
+    for name in () if saved else cases or runners:
+        results.begin(name)
+        runners[name](name, results, **flags)
+    print(report(results.cases))
+    return results

@@ -3,7 +3,6 @@
 It needs Linux, and a machine that is doing nothing else. docs/benchmarks.md gives the method.
 """
 
-import argparse
 import contextlib
 import http.server
 import json
@@ -20,7 +19,7 @@ from pettingzoo.utils import BaseParallelWrapper
 
 import canter
 from benchmarks import speed
-from benchmarks.records import RESULTS, Results, table
+from benchmarks.records import RESULTS, run_cases, table
 from benchmarks.speed import ROUNDS, limit, middle, verdict
 from canter.run.channel import pack
 
@@ -257,19 +256,5 @@ def report_loads(cases):
     return table(["case", *sizes, "actor, steps/s", "learner, steps/s", "actors", "MB/s"], rows)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"of: {', '.join(RUNNERS)} (default: all)")
-    parser.add_argument("--out", default=RESULTS / "scaling.json", help="the raw results' file")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(RUNNERS):
-        parser.error(f"unknown cases: {', '.join(unknown)}")
-    results = Results(arguments.out)
-    for name in arguments.cases or RUNNERS:
-        results.begin(name)
-        RUNNERS[name](name, results)
-    print(report(results.cases))
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, RUNNERS, report, "scaling.json")

@@ -3,7 +3,6 @@
 Each case trains on seeds 0 to 4, and scores the final deterministic policy on fresh episodes.
 """
 
-import argparse
 import importlib
 from statistics import fmean, median
 from typing import Any, NamedTuple
@@ -24,7 +23,7 @@ from benchmarks.measures import (
     with_prediction,
     worst_partner,
 )
-from benchmarks.records import RESULTS, Results, table
+from benchmarks.records import run_cases, table
 from benchmarks.speed_job import make_peer
 from benchmarks.tasks import (
     BitFlip,
@@ -313,28 +312,17 @@ def report(cases):
     return table(["case", "steps", "score", "range", "target"], rows)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"of: {', '.join(CASES)} (default: all)")
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(5), help="tune on others")
-    parser.add_argument("--out", default=RESULTS / "scores.json", help="the raw results' file")
-    parser.add_argument("--report", action="store_true", help="only print the saved results")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"unknown cases: {', '.join(unknown)}")
-    results = Results(arguments.out)
-    for name in () if arguments.report else arguments.cases or CASES:
-        results.begin(name)
-        for seed in arguments.seeds:
-            case = CASES[name]
-            model = make_model(case, seed, curve := Curve())
-            score, *further = np.atleast_1d(case.measure(model, case, seed)).tolist()
-            if case.library == "canter":
-                model.close()
-            run = {"seed": seed, "score": score} | ({"further": further} if further else {})
-            results.add(name, run | curve.saved())
-    print(report(results.cases))
+def run_case(name, results, seeds):
+    case = CASES[name]
+    for seed in seeds:
+        model = make_model(case, seed, curve := Curve())
+        score, *further = np.atleast_1d(case.measure(model, case, seed)).tolist()
+        if case.library == "canter":
+            model.close()
+        run = {"seed": seed, "score": score} | ({"further": further} if further else {})
+        results.add(name, run | curve.saved())
 
 
 if __name__ == "__main__":
-    main()
+    seeds = {"--seeds": {"type": int, "nargs": "+", "default": range(5), "help": "tune on others"}}
+    run_cases(__doc__, dict.fromkeys(CASES, run_case), report, "scores.json", seeds)

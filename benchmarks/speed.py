@@ -3,7 +3,6 @@
 It needs Linux, and a machine that is doing nothing else. docs/benchmarks.md gives the method.
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -13,7 +12,7 @@ import time
 import tomllib
 from statistics import median
 
-from benchmarks.records import RESULTS, Results, table
+from benchmarks.records import RESULTS, run_cases, table
 
 ROUNDS = 3
 LIBRARIES = {"canter": "Canter", "sb3": "SB3", "sbx": "SBX"}
@@ -39,35 +38,54 @@ ZOO_DQN = {  # RL Baselines3 Zoo's, for CartPole-v1
     "exploration_final_eps": 0.04,
     "policy_kwargs": {"net_arch": [256, 256]},
 }
+PEERS = {"peer_steps": 8_192, "warm_up": 2_048}
+ZOO_PONG = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
 STEADY = {
-    "ppo-cartpole": case("PPO", "CartPole-v1", 15, 3),
+    "ppo-cartpole": case("PPO", "CartPole-v1", 22, 3, steps=61_440) | PEERS,
+    "ppo-cartpole-script": case("PPO", "CartPole-v1", 8, steps=40_960) | PEERS | {"script": True},
     "ppo-cartpole-8": case(
         "PPO", "CartPole-v1", 6, 3, 8, 51_200, n_steps=32, batch_size=256, n_epochs=20
-    ),
-    "ppo-halfcheetah": case("PPO", "HalfCheetah-v5", 7, 3),
-    "a2c-cartpole": case("A2C", "CartPole-v1", 8),
-    "sac-pendulum": case("SAC", "Pendulum-v1", 2, 1.1, steps=600, warm_up=150),
+    )
+    | {"peer_steps": 15_360},
+    "ppo-halfcheetah": case("PPO", "HalfCheetah-v5", 9, 3) | PEERS | {"peer_steps": 6_144},
+    "recurrent-ppo-cartpole": case("RecurrentPPO", "CartPole-v1", 5, steps=1_280, warm_up=128)
+    | {"peer_steps": 512},
+    "ppo-pong": case("PPO", "PongNoFrameskip-v4", 1.3, 1, 8, 1_024, 1_024, **ZOO_PONG),
+    "ppo-compiled-pendulum": case(
+        "PPO", "Pendulum-v1", 50, 1, 4, 300_000, 4_096, n_steps=1_024, batch_size=256, n_epochs=2
+    )
+    | {"peer_steps": 16_384, "compiled": "phys2d/Pendulum-v0"},
+    "a2c-cartpole": case("A2C", "CartPole-v1", 8, warm_up=500) | {"peer_steps": 3_000},
+    "sac-pendulum": case("SAC", "Pendulum-v1", 2.6, 1.35, steps=500, warm_up=150),
     "sac-pendulum-small": case(
-        *("SAC", "Pendulum-v1", 6, 1.8),
-        steps=1_500,
+        *("SAC", "Pendulum-v1", 10, 1.8),
+        steps=3_000,
         warm_up=150,
         batch_size=100,
         policy_kwargs={"net_arch": [64, 64]},
+    )
+    | {"peer_steps": 800},
+    "dqn-cartpole": case("DQN", "CartPole-v1", 8, 5, steps=24_000, warm_up=1_000)
+    | {"peer_steps": 6_000},
+    "dqn-cartpole-zoo": case("DQN", "CartPole-v1", 3, 1.2, steps=3_072, warm_up=1_280, **ZOO_DQN),
+    "dqn-pong": case(
+        "DQN", "PongNoFrameskip-v4", 1.2, 1, steps=320, warm_up=140, buffer_size=10_000
     ),
-    "dqn-cartpole": case("DQN", "CartPole-v1", 8, 5, steps=12_000, warm_up=1_000),
-    "dqn-cartpole-zoo": case("DQN", "CartPole-v1", 3, 1.2, steps=5_120, warm_up=1_280, **ZOO_DQN),
-    "dqn-pong": case("DQN", "PongNoFrameskip-v4", 1.2, steps=400, warm_up=140, buffer_size=10_000),
 }
+FLOOR, FLOOR_SHARE = ("environment", "forward", "call", "products"), 0.6
 COLD = "cold-preset"
 
 
-def measure(command, threads):
-    """Run a command on so many cores, with no compiled code to reuse."""
+def measure(command, threads, cache=None):
+    """Run a command on so many cores, with no compiled code to reuse but that in `cache`."""
     cores = sorted(os.sched_getaffinity(0))[:threads]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         # A forced BLAS kernel would slow whichever library leans on NumPy the most.
         env = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
-        env |= {"OMP_NUM_THREADS": str(threads), "CANTER_CACHE_DIR": f"{folder}/cache"}
+        env |= {"OMP_NUM_THREADS": str(threads), "CANTER_CACHE_DIR": cache or f"{folder}/cache"}
+        env["PYTHONPATH"] = os.pathsep.join(
+            [*env.get("PYTHONPATH", "").split(os.pathsep), str(RESULTS.parents[1])]
+        ).lstrip(os.pathsep)
         started = time.perf_counter()
         process = subprocess.Popen(
             [sys.executable, *command],
@@ -93,55 +111,52 @@ def job(library, work):
     return [str(RESULTS.parent / "speed_job.py"), library, json.dumps(work)]
 
 
-def best_threads(library, work):
-    """From the better of two shorter trials at each count, which are not reported."""
-    cores = len(os.sched_getaffinity(0))
-    counts = sorted({n for n in (1, 2, 4, 8, cores) if n <= cores})
-    steps = min(work["steps"], 20_480) // (1 if library == "canter" else 5)
-    trial = {**work, "warm_up": work["warm_up"] or 1_024, "steps": steps}
-    return max(counts * 2, key=lambda threads: measure(job(library, trial), threads)["speed"])
-
-
-def run_steady(name, results):
-    work = STEADY[name]
-    libraries = ["canter", *work["targets"]]
-    threads = {library: best_threads(library, work) for library in libraries}
-    for _ in range(ROUNDS):
-        for library in libraries:
-            run = measure(job(library, work), threads[library])
-            results.add(name, {"library": library, **run})
-    done = {(run["steps"], run["gradient_steps"]) for run in results.cases[name]["runs"]}
+def run_steady(name, results, device):
+    """Every library runs twice on one core and twice on all, in turn."""
+    work = STEADY[name] | {"device": device}
+    for threads in sorted({1, len(os.sched_getaffinity(0))}) * 2:
+        for library in "canter", *work["targets"]:
+            own = (
+                {"floor": True}
+                if library == "canter"
+                else {"steps": work.get("peer_steps", work["steps"])}
+            )
+            run = measure(job(library, work | own), threads)
+            results.add(name, {"library": library, "device": device, **run})
+    done = {round(run["gradient_steps"] / run["steps"], 6) for run in results.cases[name]["runs"]}
     if len(done) != 1:
-        raise SystemExit(f"{name}: the libraries did unequal work: {done}")
+        raise SystemExit(f"{name}: the libraries took unequal gradient steps a step: {done}")
 
 
-def run_cold(name, results):
+def run_cold(name, results, device):
     """The command as a user types it, on all cores, against an SB3 script at its best."""
     presets = RESULTS.parents[1] / "src" / "canter" / "api" / "presets.toml"
     tuned = tomllib.loads(presets.read_text())["PPO"]["CartPole-v1"]
     work = case("PPO", "CartPole-v1", None, **{**tuned, "steps": 100_000, "warm_up": 0})
     command = ["-m", "canter", "train", "ppo", "CartPole-v1", "--steps", "100000", "--seed", "0"]
-    threads, cores = best_threads("sb3", work), len(os.sched_getaffinity(0))
+    work, command = work | {"device": device}, [*command, "--set", f"device={device}"]
     for _ in range(ROUNDS):
-        results.add(name, {"library": "canter", **measure(command, cores)})
-        results.add(name, {"library": "sb3", **measure(job("sb3", work), threads)})
+        results.add(name, {"library": "canter", **measure(command, len(os.sched_getaffinity(0)))})
+        results.add(name, {"library": "sb3", **measure(job("sb3", work), 1)})
 
 
-def run_memory(name, results):
+def run_memory(name, results, device):
     for steps in (100_000, 1_000_000) * ROUNDS:
         command = ["-m", "canter", "train", "ppo", "CartPole-v1", "--steps", str(steps)]
-        run = measure(command, len(os.sched_getaffinity(0)))
+        run = measure([*command, "--set", f"device={device}"], len(os.sched_getaffinity(0)))
         results.add(name, {"library": "canter", "steps": steps, **run})
 
 
-def run_priorities(name, results):
+def run_priorities(name, results, device):
     """What a prioritised sample costs in a full replay, and what it costs the default DQN."""
     for _ in range(ROUNDS):
         for items in 100_000, 1_000_000:
             work = {"items": items, "steps": 20_000}
             results.add(name, {"items": items, **measure(job("sampling", work), 1)})
         for prioritized in False, True:
-            work = case("DQN", "CartPole-v1", None, steps=60_000, prioritized=prioritized)
+            work = case("DQN", "CartPole-v1", None, steps=60_000, prioritized=prioritized) | {
+                "device": device
+            }
             results.add(name, {"prioritized": prioritized, **measure(job("canter", work), 1)})
 
 
@@ -154,6 +169,13 @@ def middle(runs, field, **match):
     return median(values) if values else None
 
 
+def fastest(runs, library):
+    """Its runs on the number of cores that suits it."""
+    counts = {run["threads"] for run in runs if run["library"] == library}
+    best = max(counts, key=lambda n: middle(runs, "speed", library=library, threads=n), default=0)
+    return [run for run in runs if (run["library"], run["threads"]) == (library, best)]
+
+
 def verdict(ratio, target):
     return f"{ratio:.3g}x (target {target}x{'' if ratio >= target else ', MISSED'})"
 
@@ -163,19 +185,32 @@ def limit(met, text):
 
 
 def report(cases):
-    steady, cold, memory, priorities = [], [], [], []
+    steady, floors, cold, memory, priorities = [], [], [], [], []
     for name in filter(cases.__contains__, RUNNERS):
         runs = cases[name]["runs"]
         if name in STEADY:
-            ours = middle(runs, "speed", library="canter")
+            ours = fastest(runs, "canter")
             for library, label in LIBRARIES.items():
-                if (speed := middle(runs, "speed", library=library)) is None:
+                if not (own := fastest(runs, library)):
                     continue
-                target = STEADY[name]["targets"].get(library)
-                fields = (middle(runs, key, library=library) for key in ("seconds", "memory"))
-                threads = middle(runs, "threads", library=library)
-                lead = verdict(ours / speed, target) if target else ""
-                steady.append([name, label, threads, f"{speed:,.0f}", lead, *fields])
+                target, speed = STEADY[name]["targets"].get(library), middle(own, "speed")
+                lead = verdict(middle(ours, "speed") / speed, target) if target else ""
+                steady.append(
+                    [
+                        name,
+                        label,
+                        own[0]["threads"],
+                        f"{speed:,.0f}",
+                        lead,
+                        round(middle(own, "memory")),
+                    ]
+                )
+            if "floor" not in ours[0]:
+                continue
+            parts = [median(run["floor"][part] for run in ours) for part in FLOOR]
+            spent = 1e6 / middle(ours, "speed")
+            share = limit(sum(parts) / spent >= FLOOR_SHARE, f"{sum(parts) / spent:.0%}")
+            floors.append([name, *(f"{x:,.1f}" for x in (*parts, spent)), share])
         elif name == COLD:
             ours, theirs = (middle(runs, "seconds", library=key) for key in ("canter", "sb3"))
             cold.append([name, ours, theirs, verdict(theirs / ours, 3)])
@@ -191,9 +226,10 @@ def report(cases):
             for steps in sorted({run["steps"] for run in runs}):
                 peak = middle(runs, "memory", steps=steps)
                 memory.append([f"{steps:,}", f"{peak}{'' if peak <= MEMORY_LIMIT else ', MISSED'}"])
-    columns = ["threads", "steps/s", "Canter's lead", "whole process, s", "peak MB"]
+    columns = ["threads", "steps/s", "Canter's lead", "peak MB"]
     tables = [
         (["case", "library", *columns], steady),
+        (["µs a step", *FLOOR, "Canter", f"the floor's share (target {FLOOR_SHARE:.0%})"], floors),
         (["case", "Canter, s", "SB3, s", "Canter's lead"], cold),
         (["steps", f"peak MB (limit {MEMORY_LIMIT})"], memory),
         (["prioritised replay", "cost", "limit"], priorities),
@@ -201,20 +237,6 @@ def report(cases):
     return "\n\n".join(table(header, rows) for header, rows in tables if rows)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"of: {', '.join(RUNNERS)} (default: all)")
-    parser.add_argument("--out", default=RESULTS / "speed.json", help="the raw results' file")
-    parser.add_argument("--report", action="store_true", help="only print the saved results")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(RUNNERS):
-        parser.error(f"unknown cases: {', '.join(unknown)}")
-    results = Results(arguments.out)
-    for name in () if arguments.report else arguments.cases or RUNNERS:
-        results.begin(name)
-        RUNNERS[name](name, results)
-    print(report(results.cases))
-
-
 if __name__ == "__main__":
-    main()
+    device = {"--device": {"default": "cpu", "help": "'cpu' or 'cuda', for every library"}}
+    run_cases(__doc__, RUNNERS, report, "speed.json", device)

@@ -7,20 +7,26 @@ import time
 
 
 def policy_of(case):
+    if case["algorithm"] == "RecurrentPPO":
+        return "MlpLstmPolicy"
     return "CnnPolicy" if "NoFrameskip" in case["env"] else "MlpPolicy"
 
 
 def make_canter(case):
     import canter
 
-    model = getattr(canter, case["algorithm"])(
-        policy_of(case),
-        case["env"],
-        n_envs=case["n_envs"],
-        seed=0,
-        device="cpu",
-        **case["settings"],
+    cls = getattr(canter, case["algorithm"])
+    env, settings = (
+        case.get("compiled", case["env"]),
+        {"n_envs": case["n_envs"], **case["settings"]},
     )
+    if case.get("script"):
+        env, settings = canter.common.env_util.make_vec_env(env, case["n_envs"]), case["settings"]
+    if "goal" in case:
+        settings = {"preset": "auto"}
+        case["steps"] = canter.api.presets.find_preset(case["algorithm"], env).steps
+    how = {"seed": case.get("seed", 0), "device": case.get("device", "cpu")}
+    model = cls(policy_of(case), env, **how, **settings)
     return model, lambda: model._trainer.progress.gradient_steps
 
 
@@ -38,7 +44,7 @@ def make_peer(library, case, seed=0):
         kind = SubprocVecEnv if case.get("subprocesses") else None
         env = make_vec_env(case["env"], case["n_envs"], vec_env_cls=kind)
     cls = getattr(library, case["algorithm"])
-    return cls(policy_of(case), env, seed=seed, device="cpu", **settings)
+    return cls(policy_of(case), env, seed=seed, device=case.get("device", "cpu"), **settings)
 
 
 def with_supersuit(case):
@@ -56,9 +62,8 @@ def _schedule(value):
 
 
 def make_sb3(case):
-    import stable_baselines3
-
-    model = make_peer(stable_baselines3, case)
+    package = "sb3_contrib" if case["algorithm"] == "RecurrentPPO" else "stable_baselines3"
+    model = make_peer(importlib.import_module(package), case, case.get("seed", 0))
     optimiser = getattr(model, "critic", model.policy).optimizer
     return model, lambda: int(next(iter(optimiser.state.values()))["step"])
 
@@ -92,19 +97,44 @@ def sample_priorities(case):
     print(json.dumps({"steps": case["steps"], "speed": speed}))
 
 
+def make_callback(library, case):
+    """The same class for either library: it reads each step, or watches the last 20 episodes."""
+    package = "canter" if library == "canter" else "stable_baselines3"
+
+    class Watch(importlib.import_module(f"{package}.common.callbacks").BaseCallback):
+        total, solved = 0.0, False
+
+        def _on_step(self):
+            if "goal" not in case:
+                self.total += self.locals["rewards"][0] * (not self.locals["dones"][0])
+                self.total += "episode" in self.locals["infos"][0]
+            elif self.n_calls % 16 == 0:
+                recent = [episode["r"] for episode in self.model.ep_info_buffer][-20:]
+                self.solved = len(recent) == 20 and sum(recent) >= 20 * case["goal"]
+            return not self.solved
+
+    return Watch()
+
+
 def main():
     library, case = sys.argv[1], json.loads(sys.argv[2])
     if library == "sampling":
         return sample_priorities(case)
     model, gradient_steps = globals()[f"make_{library}"](case)
+    callback = make_callback(library, case) if case.keys() & {"script", "goal"} else None
     if case["warm_up"]:
         model.learn(case["warm_up"])
     steps, done = model.num_timesteps, gradient_steps() if case["warm_up"] else 0
     started = time.perf_counter()
-    model.learn(case["steps"], reset_num_timesteps=not case["warm_up"])
+    model.learn(case["steps"], callback, reset_num_timesteps=not case["warm_up"])
     done = gradient_steps() - done  # which also waits for the device
     seconds, steps = time.perf_counter() - started, model.num_timesteps - steps
-    print(json.dumps({"steps": steps, "gradient_steps": done, "speed": round(steps / seconds, 1)}))
+    found = {"steps": steps, "gradient_steps": done, "speed": round(steps / seconds, 1)}
+    if "goal" in case:
+        found["solved"] = bool(callback.solved)
+    if case.get("floor"):
+        found["floor"] = importlib.import_module("benchmarks.floor").floor(model)
+    print(json.dumps(found))
 
 
 if __name__ == "__main__":

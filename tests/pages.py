@@ -1,9 +1,9 @@
-"""The tables in the docs that come from code or saved results. Run it to rewrite them."""
+"""The docs' tables that come from code or saved results. Run it to rewrite them, and curves.png."""
 
 import re
 from pathlib import Path
 
-from benchmarks import entropy, scaling, scores, soak, speed, workers
+from benchmarks import curves, entropy, scaling, scores, soak, speed, workers
 from benchmarks.records import RESULTS, Results, table
 from canter.algos.a2c import A2CConfig
 from canter.algos.apex import ApeXConfig, R2D2Config
@@ -65,7 +65,10 @@ def headline():
     }
     cases = Results(RESULTS / "speed.json").cases
     speeds = [
-        [speed.middle(cases[name]["runs"], "speed", library=key) for key in ("canter", "sb3")]
+        [
+            speed.middle(speed.fastest(cases[name]["runs"], key), "speed")
+            for key in ("canter", "sb3")
+        ]
         for name in names
     ]
     return table(list(names.values()), [[f"{ours / theirs:.1f}x" for ours, theirs in speeds]])
@@ -105,5 +108,9 @@ def with_fresh_tables(text):
 
 
 if __name__ == "__main__":
+    saved = Results(RESULTS / "scores.json").cases
+    curves.draw(
+        {name: saved[name] for name in scores.CASES if name in saved}, ROOT / "docs/curves.png"
+    )
     for page in PAGES:
         page.write_text(with_fresh_tables(page.read_text("utf-8")), "utf-8")

@@ -1,5 +1,6 @@
 """Fast deep reinforcement learning with Stable-Baselines3's interface."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -78,11 +79,23 @@ _HOMES = {
 }
 
 
+def _imported(module: str) -> Any:
+    """Imports make many objects that live to the end. Collecting among them is time lost."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        if collects:
+            gc.enable()
+
+
 def __getattr__(name: str) -> Any:
     if name in _paths.PATHS:
         return import_module(f"canter.{name}")
     if name in __all__:
-        return getattr(import_module(f"canter.api.{_HOMES.get(name, 'algorithms')}"), name)
+        globals()[name] = getattr(_imported(f"canter.api.{_HOMES.get(name, 'algorithms')}"), name)
+        return globals()[name]
     raise AttributeError(f"module 'canter' has no attribute {name!r}")
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from cmaes import CMA
 
 from canter.algos.es import returns_of
 from canter.core import seeds
@@ -13,6 +12,8 @@ from canter.core.records import Progress, Scores, Trial
 
 def search(config: Any, state: LearnerState, progress: Progress, context: Context) -> Advanced:
     """The generation's best is kept only if, on fresh episodes, it beats the one kept so far."""
+    from cmaes import CMA  # which imports scipy.stats, and would add a third to every start
+
     generation, notes = int(progress.parts.get("controller", 0)), context.store.notes
     start = np.asarray(context.params.weights, np.float64)
     strategy = CMA(start, config.sigma, population_size=config.population_size)

@@ -6,7 +6,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import Any, NoReturn
 
 import canter
@@ -195,13 +194,9 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def _load(module: str) -> Any:
-    """Imports make many objects that live to the end. Collecting among them is time lost."""
-    gc.disable()
-    try:
-        return import_module(module)
-    finally:
-        gc.freeze()
-        gc.enable()
+    found = canter._imported(module)
+    gc.freeze()  # so that no later collection goes through all that was imported
+    return found
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -68,7 +68,7 @@ class Sb3Habits:
     _algorithm: Any
 
     def get_env(self) -> Any:
-        """The live training environments, as a VecEnv; None if there are none."""
+        """The live training environments, as a VecEnv; None if there are none, or compiled ones."""
         if self._envs and self._vec_env is None:
             self._vec_env = as_vec_env(self._source, self._envs)
             self._moves = self._count_moves()

@@ -40,4 +40,5 @@ def as_vec_env(source: Any, envs: Slots) -> Any:
         return InWorkers(envs)
     if isinstance(envs, Copies):
         return DummyVecEnv([functools.partial(lambda env: env, env) for env in envs.envs])
-    return getattr(envs, "env", None) if hasattr(getattr(envs, "env", None), "num_envs") else None
+    made = getattr(envs, "env", None)
+    return made if hasattr(made, "num_envs") else None
