@@ -4,7 +4,7 @@
     python dev.py test [ARGS...]   the tests; --quick leaves out the slow ones
     python dev.py lint             ruff, mypy and the layer check
     python dev.py peers            add SB3, for the tests that compare with it
-    python dev.py speed [ARGS...]  a benchmark; also solving, scores, workers, scaling, soak, entropy
+    python dev.py speed [ARGS...]  a benchmark; or solving, scores, workers, scaling, soak, entropy
 
 The first use makes a virtual environment in .venv, or in the folder that CANTER_VENV names.
 """
@@ -65,6 +65,8 @@ def main(command=None, *arguments):
         run(PYTHON, "-m", "canter", *arguments, cwd=None)
     elif command == "test":
         install("dev")
+        # Tests start many processes, and PYTHONDONTWRITEBYTECODE would have each compile anew.
+        run(PYTHON, "-m", "compileall", "-q", "src", "benchmarks")
         quick = ["-m", "not slow"] if "--quick" in arguments else []
         rest = [word for word in arguments if word != "--quick"]
         run(PYTHON, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses=4", *quick, *rest)

@@ -50,6 +50,7 @@ def test_locals_describe_the_step():
     assert seen[5]["new_obs"].tolist() == [[3, 0]]
     (info,) = seen[5]["infos"]
     assert info.pop("terminal_observation").tolist() == [2, 3]
+    assert 0 < info["episode"].pop("t") < 600
     assert info == {"t": 3, "TimeLimit.truncated": True, "episode": {"r": 6, "l": 3}}
 
 

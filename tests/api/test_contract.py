@@ -176,7 +176,8 @@ def test_watching_a_run_does_not_change_it(algorithm):
             canter.evaluate_policy(model, usual_env(algorithm), 1)
             model.save("meanwhile")
 
-    watched = small(algorithm=algorithm, run_dir="run").learn(48, meddle, progress_bar=True)
+    with pytest.warns(canter.CanterWarning, match="rewards, to no effect"):
+        watched = small(algorithm=algorithm, run_dir="run").learn(48, meddle, progress_bar=True)
     assert same_weights(watched, small(algorithm=algorithm).learn(48))
 
 

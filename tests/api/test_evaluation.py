@@ -73,7 +73,7 @@ def test_training_does_not_go_on_in_an_episode_that_evaluation_ended():
     model = small(env).learn(16)
     evaluate_policy(model, env, 1)
     model.learn(16, lambda at, _: seen.append(at["infos"][0]), reset_num_timesteps=False)
-    assert seen[2]["episode"] == {"r": 6, "l": 3}
+    assert seen[2]["episode"].items() >= {"r": 6, "l": 3}.items()
     with pytest.raises(RuntimeError, match="separate instance"):
         model.learn(16, lambda *_: evaluate_policy(model, env))
 

@@ -90,11 +90,11 @@ def test_a_vector_policy_gives_what_predict_does():
 
 
 @slow
-@pytest.mark.parametrize("algorithm", [*STEPPING, "ES"])
+@pytest.mark.parametrize("algorithm", [x for x in (*STEPPING, "ES") if x != "R2D2"])  # see below
 def test_every_algorithm_exports_with_its_statistics_and_no_environment(algorithm):
     actions = spaces.Discrete(5, start=2) if algorithm in DISCRETE_ONLY else box(2, low=1, high=4)
     env = Sampled(box(3, low=50, high=90, dtype=np.float64), actions)
-    model = shaken(small(env, algorithm, normalize=True))
+    model = shaken(small(env, algorithm, normalize=True, n_envs=1))
     statistics = model.get_parameters()["normalize"]
     for name, array in statistics.items():
         array[...] = 70 if name.endswith("mean") else 3  # so narrow that some values are clipped

@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import canter
+from benchmarks.tasks import Drift, demonstrations
 from canter.api.algorithms import ALGORITHMS
 from canter.api.presets import presets
 from tests.environments import Sampled, box
@@ -184,5 +185,8 @@ def test_a_preset_that_cannot_apply_says_so(env, message):
 
 @pytest.mark.parametrize(("name", "env"), [(a, env) for a in ALGORITHMS for env in presets(a)])
 def test_every_preset_builds(name, env):
-    source = "Pendulum-v1" if env == "HalfCheetah-v5" else env  # MuJoCo is an extra
-    assert ALGORITHMS[name]("auto", source, preset=env).preset == env
+    # MuJoCo and Box2D are extras.
+    stand_ins = {"HalfCheetah-v5": "Pendulum-v1", "LunarLander-v3": "CartPole-v1"}
+    source = (stand_ins | {"CarRacing-v3": Drift}).get(env, env)
+    data = {"dataset": demonstrations(env, ("random", 1), seed=0)} if name == "AWAC" else {}
+    assert ALGORITHMS[name]("auto", source, preset=env, **data).preset == env

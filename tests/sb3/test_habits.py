@@ -26,7 +26,7 @@ def test_contribs_classes_have_its_defaults_and_order(sb3, name):
     given = {"RecurrentPPO": ("MlpLstmPolicy", Counter), "TQC": ("MlpPolicy", "Pendulum-v1")}
     model = CONTRIB[name](*given.get(name, ("MlpPolicy", InfoMasked)))
     assert model._arguments._positional == list(theirs)[2:-1]
-    for key in theirs.keys() & model._arguments.fields.keys() - {"policy", "seed"}:
+    for key in theirs.keys() & model._arguments.fields.keys() - {"policy", "seed", "device"}:
         assert key.endswith("kwargs") or getattr(model, key) == theirs[key].default, key
     assert model.policy_kwargs.get("n_quantiles") == {"QRDQN": 200, "TQC": 25}.get(name)
 

@@ -7,22 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from canter.ops import compiler
 from canter.ops.devices import SMALL, narrow, narrowed
 
 Hyper = Mapping[str, Any]
 """Numbers that may change without a new compilation. A name that is absent is switched off."""
-
-
-@functools.cache
-def _for_convolutions() -> dict[str, str] | None:
-    """On a CPU, XLA's older kernels take half the time for a first layer's gradient."""
-    kept = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
-    options = {"xla_cpu_experimental_ynn_fusion_type": kept}
-    try:
-        jax.jit(lambda: 0, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:  # another version, without that option
-        return None
-    return options
 
 
 class Bundled:
@@ -47,7 +36,7 @@ class Bundled:
     def _compile(
         self, names: tuple[str, ...], structure: Any, example: list[np.ndarray], static: tuple
     ) -> Callable[..., Any]:
-        options = _for_convolutions() if self._convolves else None
+        options = compiler.for_convolutions() if self._convolves else compiler.in_sequence()
         kinds = [(array.shape, array.size, narrow(array.dtype)) for array in example]
         small = [index for index, array in enumerate(example) if array.size <= SMALL]
         large = [index for index, array in enumerate(example) if array.size > SMALL]
