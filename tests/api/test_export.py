@@ -378,6 +378,8 @@ def test_without_onnx_the_error_says_what_to_install(monkeypatch):
 @slow
 def test_the_command_exports_a_run_folder(capsys):
     model = small("Pendulum-v1", "A2C", normalize=True, run_dir="run").learn(32)
-    command.run(Namespace(model="run", out="out/policy", agent=None, partner=None))
+    command.run(
+        Namespace(model="run", out="out/policy", agent=None, partner=None, vec_normalize=None)
+    )
     assert capsys.readouterr().out == f"Wrote {Path('out/policy.onnx')}.\n"
     agrees(model, session(Path("out/policy.onnx").read_bytes()))

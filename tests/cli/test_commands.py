@@ -14,6 +14,8 @@ import pytest
 from canter import load
 from canter.cli.main import main
 from canter.cli.values import parse_settings
+from canter.common.env_util import make_vec_env
+from canter.common.vec_env import VecNormalize
 from tests.models import same_weights, small
 
 QUICK = ["--steps", "32", "--no-preset", "--set", "n_steps=16", "--set", "batch_size=8"]
@@ -190,3 +192,16 @@ def test_resume_imports_a_module_only_when_the_user_names_it(canter):
     assert status == 2 and "canter resume r --env maze:Maze-v0" in err
     assert "Trained to 32 steps" in canter("resume", "r", "--env", "maze:Maze-v0")[1]
     assert "already finished" in canter("resume", "r")[1]
+
+
+@pytest.mark.filterwarnings("default::canter.CanterWarning")
+def test_commands_apply_the_statistics_of_a_vec_normalize(canter):
+    theirs = Path(__file__).parents[1] / "fixtures" / "sb3" / "normalised"
+    statistics, how = f"{theirs}.pkl", ("--env", "Pendulum-v1", "--episodes", "1", "--json")
+    _, misread, error = canter("eval", str(theirs), *how)
+    assert "--vec-normalize FILE" in error
+    load(theirs, VecNormalize.load(statistics, make_vec_env("Pendulum-v1"))).save("outside")
+    load(theirs, vec_normalize=statistics).save("inside")
+    flagged = canter("eval", str(theirs), "--vec-normalize", statistics, *how)
+    assert flagged[0] == 0 and flagged[1] != misread
+    assert flagged == canter("eval", "outside", *how) == canter("eval", "inside", *how)

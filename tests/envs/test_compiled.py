@@ -1,4 +1,5 @@
 import importlib
+import sys
 from typing import NamedTuple
 
 import gymnasium
@@ -7,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.experimental.functional import FuncEnv
 
 import canter
 from canter import CanterError
+from canter.common.env_checker import check_env
 from canter.run.scanning import Scanner
 from canter.run.trainer import Trainer
 from tests.environments import box
@@ -220,3 +223,27 @@ def test_envpool_is_stepped_in_batches():
     assert [episode.reward for episode in model._envs.finished] == [6] * 8
     with pytest.raises(CanterError, match="batch_size"):
         small(envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
+
+
+def test_any_way_to_make_one_takes_a_time_limit_and_a_check():
+    assert small(lambda: Walk(), **LIMIT)._envs.traits.time_limit == 5
+    with pytest.raises(CanterError, match="Did you mean 'max_episode_steps'"):
+        small(Walk, env_kwargs={"max_episode_step": 5})
+    with pytest.raises(CanterError, match="env_kwargs do not fit"):
+        small(lambda: gymnasium.make("CartPole-v1"), **LIMIT)
+    check_env(Walk)
+    narrow = type("Narrow", (Walk,), {"observation_space": box(2, low=0, high=1)})
+    with pytest.raises(CanterError, match="outside the bounds"):
+        check_env(narrow())
+
+
+def test_a_package_that_gymnasium_lacks_is_named(monkeypatch):
+    spec = EnvSpec("Lacking-v0", "gymnasium.envs.phys2d.pendulum:PendulumJaxEnv")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    for name in [
+        name for name in sys.modules if name.startswith(("gymnasium.envs.phys2d", "flax"))
+    ]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "flax", None)
+    with pytest.raises(CanterError, match="pip install flax"):
+        small(spec.id)

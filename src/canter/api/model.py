@@ -264,7 +264,7 @@ class Model(Sb3Habits):
         if saved.algorithm not in ALGORITHMS:
             raise FormatError(
                 f"{saved.path} holds a {saved.algorithm!r} model, which this Canter does not "
-                "have. Upgrade Canter."
+                "have. Upgrade Canter, or if the class is your own, import it before loading."
             )
         return ALGORITHMS[saved.algorithm]._restore(saved, env, dict(overrides), folder)
 

@@ -119,7 +119,7 @@ def _with_objects(saved: SavedModel, values: dict[str, Any], objects: dict[str, 
 def _saved_env(saved: SavedModel, run_dir: Any) -> str:
     if saved.env_id is None:
         raise SettingError(
-            "This run learnt on an environment that no id describes, and a file never holds code. "
+            "This run learnt on an object or a function of yours, and a file never holds code. "
             "Pass it again: canter.resume(run_dir, env=...), or with --env module:Id."
         )
     if ":" in saved.env_id:

@@ -7,9 +7,8 @@ import sys
 
 import numpy as np
 
-from canter.api.algorithms import load
 from canter.api.episodes import Play, check_rewards, open_for, play
-from canter.cli.saved_env import saved_env
+from canter.cli.saved import saved_env, saved_model
 from canter.cli.values import parse_value
 from canter.core.settings import whole
 from canter.report.episodes import returns_by_name
@@ -20,7 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
     seed = whole(0)("--seed", parse_value(arguments.seed))
     # Whatever an environment prints must not end up inside the JSON.
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        model = load(arguments.model)
+        model = saved_model(arguments)
         env = arguments.env or saved_env(model._env_id, "eval", arguments.model, "--env")
         with contextlib.closing(open_for(model, env)) as envs:
             check_rewards(envs)

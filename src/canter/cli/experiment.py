@@ -12,7 +12,7 @@ from canter.api.sb3.contrib import CONTRIB
 from canter.cli import zoo
 from canter.cli.config_file import read_config
 from canter.cli.run_config import LEARN_KEYS, is_run_config, run_values
-from canter.cli.saved_env import saved_env
+from canter.cli.saved import saved_env
 from canter.cli.values import assign, parse_settings, parse_value
 from canter.core.errors import SettingError, SettingTypeError, brief, suggestion
 from canter.core.settings import Check, limit, optional, refuse_unknown, text, whole

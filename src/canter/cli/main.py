@@ -22,6 +22,7 @@ _COMMANDS = {
     "export": "canter.cli.export",
 }
 _MODEL_HELP = "a saved model or a run folder"
+_STATISTICS_HELP = "the statistics of the VecNormalize that an SB3 model learnt under"
 _BACKEND_HELP = "process (the default), or ray: the cluster in RAY_ADDRESS, or a local one"
 _ENV_HELP = (
     "a Gymnasium id, or module:Id to import the module that registers it, or module:function"
@@ -131,6 +132,7 @@ def _add_rollout(new: Callable[..., _Parser]) -> None:
     add("--seed", metavar="S", help="of the episodes (default: 0)")
     add("--workers", metavar="N", help="processes that play them (default: 0)")
     add("--backend", metavar="NAME", default="process", help=_BACKEND_HELP)
+    add("--vec-normalize", metavar="FILE", help=_STATISTICS_HELP)
     add("--stochastic", action="store_true", help="sample a model's actions")
     add("--epsilon", metavar="E", help="the share of random actions (default: 0)")
     add("--max-episode-steps", metavar="N", help="cut an episode here")
@@ -165,6 +167,7 @@ def _add_export(new: Callable[..., _Parser]) -> None:
         description="Write an agent's deterministic policy as ONNX.",
     ).add_argument
     add("model", metavar="MODEL", help=_MODEL_HELP)
+    add("--vec-normalize", metavar="FILE", help=_STATISTICS_HELP)
     add("--out", metavar="FILE.onnx", required=True, help="the file to write")
     add("--agent", metavar="NAME", help="whose policy, in a model that has several")
     add("--partner", metavar="NAME", help="for a PartnerPPO model")
@@ -173,6 +176,7 @@ def _add_export(new: Callable[..., _Parser]) -> None:
 def _add_playing(parser: _Parser, episodes: int) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=_MODEL_HELP)
+    add("--vec-normalize", metavar="FILE", help=_STATISTICS_HELP)
     add("--env", metavar="ENV", help=f"{_ENV_HELP} (default: the one it learnt on)")
     add("--episodes", metavar="N", default=str(episodes), help=f"default: {episodes}")
     add("--seed", metavar="S", default="0", help="of the episodes (default: 0)")

@@ -7,9 +7,8 @@ import re
 import sys
 from typing import Any
 
-from canter.api.algorithms import load
 from canter.api.rollouts import rollout
-from canter.cli.saved_env import saved_env
+from canter.cli.saved import saved_env, saved_model
 from canter.cli.values import parse_value
 from canter.core.errors import SettingError, suggestion
 from canter.core.settings import limit, optional, real, whole
@@ -29,13 +28,14 @@ def run(arguments: argparse.Namespace) -> None:
     flags = {k: _NUMBERS[k](f"--{k.replace('_', '-')}", parse_value(x)) for k, x in given.items()}
     policy, env = _policy(arguments.model), arguments.env
     if policy is None:
-        policy = load(arguments.model)
+        policy = saved_model(arguments)
         again = "rollout", arguments.model, "--episodes", arguments.episodes, "--out", arguments.out
         env = env or saved_env(policy._env_id, *again, "--env")
     elif env is None:
         raise SettingError("Only a saved model knows its environment. Name one with --env.")
-    elif arguments.stochastic:
-        raise SettingError("--stochastic needs a saved model. Remove it otherwise.")
+    elif arguments.stochastic or arguments.vec_normalize:
+        flag = "--stochastic" if arguments.stochastic else "--vec-normalize"
+        raise SettingError(f"{flag} needs a saved model. Remove it otherwise.")
     how = {"deterministic": not arguments.stochastic, "backend": arguments.backend}
     found = rollout(policy, env, out=arguments.out, progress_bar=True, **how, **flags)
     print(

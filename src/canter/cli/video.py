@@ -11,11 +11,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from canter.api.algorithms import load
 from canter.api.evaluation import evaluate_policy
 from canter.api.model import Model
 from canter.api.stored_settings import absent
-from canter.cli.saved_env import saved_env
+from canter.cli.saved import saved_env, saved_model
 from canter.cli.values import parse_value
 from canter.core.errors import EnvError, brief
 from canter.core.settings import real, whole
@@ -41,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
-    model = load(arguments.model)
+    model = saved_model(arguments)
     again = "video", arguments.model, "--out", arguments.out, "--env"
     env_id = arguments.env or saved_env(model._env_id, *again)
     with contextlib.closing(_open_rendering(model, env_id)) as env:

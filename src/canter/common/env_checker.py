@@ -11,7 +11,14 @@ from canter.core.errors import CanterError, EnvError, brief
 from canter.core.spaces import Layout
 from canter.envs.actions import random_members
 from canter.envs.copies import Copies
-from canter.envs.interface import check_interface, find_method, name_of
+from canter.envs.interface import (
+    check_interface,
+    find_method,
+    is_functional_class,
+    is_pure,
+    name_of,
+)
+from canter.envs.make import Recipe, make_one
 
 __all__ = ["check_env"]
 
@@ -94,6 +101,8 @@ def _advise(env: Any) -> None:
 def check_env(env: Any, warn: bool = True, skip_render_check: bool = True) -> None:
     """Play some random steps twice from one seed. A fault raises, and `warn` adds advice."""
     try:
+        if is_pure(env) or is_functional_class(env):
+            env = make_one(env, Recipe())
         check_interface(env)
         if not isinstance(env, gymnasium.Env):
             raise EnvError(f"{name_of(env)} must derive from gymnasium.Env.")

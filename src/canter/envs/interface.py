@@ -22,13 +22,17 @@ def old_interface(name: str, sign: str) -> EnvError:
     )
 
 
+def is_functional_class(source: Any) -> bool:
+    return any(cls.__name__ == "FuncEnv" for cls in getattr(source, "__mro__", ()))
+
+
 def is_pure(source: Any) -> bool:
     """Whether it is a JAX environment, or a pair of one and its parameters."""
     env = source[0] if isinstance(source, tuple) and len(source) == 2 else source
     if isinstance(env, type):
         return False
     gymnax = callable(getattr(type(env), "reset", None)) and hasattr(env, "default_params")
-    functional = any(cls.__name__ == "FuncEnv" for cls in type(env).__mro__)
+    functional = is_functional_class(type(env))
     return functional or (gymnax and callable(getattr(env, "observation_space", None)))
 
 

@@ -20,6 +20,7 @@ from canter.envs.interface import (
     check_interface,
     functional_core,
     is_as_registered,
+    is_functional_class,
     is_pure,
     layers,
     name_of,
@@ -203,24 +204,37 @@ def make_one(source: Any, recipe: Recipe) -> Any:
 
 
 def _call(make: Any, kwargs: dict[str, Any], name: str) -> Any:
-    functional = any(cls.__name__ == "FuncEnv" for cls in getattr(make, "__mro__", ()))
-    limit = {_LIMIT: kwargs.pop(_LIMIT)} if functional and _LIMIT in kwargs else {}
-    _check_arguments(make, kwargs, name)
-    made = make(**kwargs)
-    return _from_pure(made, limit) if is_pure(made) else made
+    """A time limit that `make` does not take is for the JAX environment that it may make."""
+    own = {key: value for key, value in kwargs.items() if key != _LIMIT}
+    functional = is_functional_class(make)
+    given = own if functional or _misfit(make, kwargs) else kwargs
+    _check_arguments(make, given, name, [_LIMIT] * functional)
+    if is_pure(made := make(**given)):
+        return _from_pure(made, {key: kwargs[key] for key in kwargs.keys() - given.keys()})
+    if given.keys() != kwargs.keys():
+        getattr(made, "close", bool)()
+        _check_arguments(make, kwargs, name)
+    return made
 
 
-def _check_arguments(make: Any, kwargs: Mapping[str, Any], name: str) -> None:
+def _misfit(make: Any, kwargs: Mapping[str, Any]) -> TypeError | None:
     try:
-        signature = inspect.signature(make)
+        inspect.signature(make).bind(**kwargs)
     except ValueError:  # a built-in that does not tell
-        return
-    try:
-        signature.bind(**kwargs)
+        return None
     except TypeError as error:
-        unknown = [key for key in kwargs if key not in signature.parameters]
-        hint = suggestion(unknown[0], signature.parameters) if unknown else ""
-        raise SettingError(f"env_kwargs do not fit {name}: {error}. {hint}".strip()) from None
+        return error
+    return None
+
+
+def _check_arguments(
+    make: Any, kwargs: Mapping[str, Any], name: str, further: Sequence[str] = ()
+) -> None:
+    if error := _misfit(make, kwargs):
+        known = [*inspect.signature(make).parameters, *further]
+        unknown = [key for key in kwargs if key not in known]
+        hint = suggestion(unknown[0], known) if unknown else ""
+        raise SettingError(f"env_kwargs do not fit {name}: {error}. {hint}".strip())
 
 
 def _make_registered(source: str, kwargs: dict[str, Any]) -> Any:
@@ -235,7 +249,7 @@ def _make_registered(source: str, kwargs: dict[str, Any]) -> Any:
         if isinstance(creator, type) and not issubclass(creator, gymnasium.Env):
             raise old_interface(spec.id, "it does not derive from gymnasium.Env")
         own = {key: value for key, value in kwargs.items() if key != _LIMIT}
-        _check_arguments(creator, {**spec.kwargs, **own}, spec.id)
+        _check_arguments(creator, {**spec.kwargs, **own}, spec.id, [_LIMIT])
         # Our own checks cover Gymnasium's, at every step and with the slot's name.
         return gymnasium.make(spec.id, disable_env_checker=True, **kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
@@ -246,6 +260,9 @@ def _make_registered(source: str, kwargs: dict[str, Any]) -> Any:
             f'{spec.id} needs {_EXTRAS[extra]}. Install it: pip install "gymnasium[{extra}]"'
         ) from None
     except ImportError as error:
+        missing = isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0]
+        if missing and str(spec.entry_point).startswith("gymnasium."):
+            raise EnvError(f"{spec.id} needs another package: pip install {missing}") from None
         # Gymnasium keeps retired ids registered, with a function that says what replaces them.
         if not getattr(spec.entry_point, "__module__", "").startswith("gymnasium."):
             raise

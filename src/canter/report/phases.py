@@ -50,7 +50,7 @@ class Phases:
         shares = [f"{name} {x / whole:.0%}" for name, x in totals if x >= 0.005 * whole]
         advice = (_ADVICE | _ASYNCHRONOUS)[bound]
         if bound in ("updating", "acting") and whole < 10:
-            advice = f"In so short a run, much of that is compiling. {advice}"
+            advice = "In so short a run, much of that is compiling."
         return f"Time: {', '.join(shares)}.\nThe run is bound by {bound}. {advice}"
 
     def get_state(self) -> State:

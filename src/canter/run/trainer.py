@@ -119,8 +119,8 @@ class Trainer:
                 f"The episodes that were running in {envs.name} could not be played back, so "
                 "new ones start. All that was learnt is kept, but the run will differ from one "
                 "that never stopped. An exact resume needs the same workers, and plain copies (no "
-                "vector) that depend only on np_random and the actions or have get_state and "
-                "set_state."
+                "vector but a bare DummyVecEnv, so no VecNormalize) that depend only on np_random "
+                "and the actions or have get_state and set_state."
             )
         self.leave_episodes()
         self.collector = self._new_collector(envs, self._starts)

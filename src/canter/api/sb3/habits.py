@@ -155,8 +155,8 @@ class Sb3Habits:
             warn(
                 f"This model learnt under a VecNormalize, and is {doing} without one, so it would "
                 f"misread raw observations. Use canter.load(..., vec_normalize={source}) "
-                "to bring the statistics into the model, or wrap the environment with "
-                "VecNormalize.load."
+                "or a command's --vec-normalize FILE to bring the statistics into the model, or "
+                "wrap the environment with VecNormalize.load."
             )
         elif statistics.is_blank(live) or not live.norm_obs:
             warn(
