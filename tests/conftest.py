@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, settings
 _cache = tempfile.TemporaryDirectory(prefix="canter-tests-")
 os.environ.setdefault("CANTER_CACHE_DIR", _cache.name)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+# Compiling is most of their time, and takes half as long this way.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.pop("RAY_ADDRESS", None)  # no test joins the user's cluster
 
 settings.register_profile(
@@ -34,6 +36,12 @@ def _jax_as_in_training():
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def optimised_children(monkeypatch):
+    """Processes that the test starts compile as a user's do."""
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
 
 
 @pytest.fixture
