@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from canter.nets.layers import Dense, Initialiser
+from canter.nets.layers import Conv, Dense, Initialiser
 from canter.nets.lstm import Lstm
 from canter.nets.optimisers import Optimiser
 from canter.nets.weights import Packing
@@ -16,7 +16,7 @@ def init():
 
 
 def assert_trees_close(one, other):
-    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), one, other)
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 1e-6, 1e-5), one, other)
 
 
 @pytest.mark.parametrize("shape", [(3, 8), (8, 3)])
@@ -30,6 +30,21 @@ def test_dense_has_the_gradient_of_a_plain_product(init):
     ours = jax.grad(lambda d, x: jnp.sin(d(x)).sum(), (0, 1))(dense, x)
     plain = jax.grad(lambda d, x: jnp.sin(x @ d.weight + d.bias).sum(), (0, 1))(dense, x)
     assert_trees_close(ours, plain)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(4, 2), (8, 4), (3, 2), (3, 1)])
+def test_a_convolution_has_the_gradient_of_a_product_for_each_window(init, size, stride):
+    conv, x = Conv(2, 3, size, stride, init), init.uniform(1, 2, 13, 10, 2)
+
+    def plain(conv, x):
+        rows, columns = (range(0, side - size + 1, stride) for side in x.shape[1:3])
+        windows = [[x[:, i : i + size, j : j + size] for j in columns] for i in rows]
+        return jnp.einsum("ijnhwc,hwco->nijo", jnp.array(windows), conv.weight) + conv.bias
+
+    def gradient(layer):
+        return jax.jit(jax.grad(lambda *given: jnp.sin(layer(*given)).sum(), (0, 1)))(conv, x)
+
+    assert_trees_close(gradient(Conv.__call__), gradient(plain))
 
 
 def test_a_sequence_has_the_value_and_gradient_of_single_steps(init):

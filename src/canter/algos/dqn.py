@@ -4,6 +4,7 @@ Its options: double (van Hasselt et al. 2016), dueling (Wang et al. 2016), quant
 2018), and recurrent with stored state and burn-in (Kapturowski et al. 2019).
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,7 @@ from canter.ops.rescaling import rescale, unscale
 
 _LINEAR = ("exploration_fraction", "exploration_initial_eps", "exploration_final_eps")
 _WINDOWS = ("sequence_overlap", "burn_in", "stored_state")
+_RARE_MOVES = 100  # steps
 
 
 def double_q(default: bool) -> Any:
@@ -111,6 +113,11 @@ class QConfig(replay_config.ReplayConfig):
         """The weights stood still through the rollout, so its moves can be made as one."""
         now, every = progress.lifetime, self.target_update_interval
         return 1 - (1 - self.tau) ** (now // every - (now - progress.rollout_steps) // every)
+
+    @functools.cached_property
+    def steady(self) -> bool:
+        """Each move of the target voids the steps that were taken ahead."""
+        return super().steady and self.target_update_interval >= _RARE_MOVES
 
     @property
     def window(self) -> tuple[int, int, int]:

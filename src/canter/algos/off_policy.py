@@ -3,6 +3,7 @@
 An algorithm supplies its networks and a `Rule`: one gradient step on one minibatch.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -11,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from canter.algos.ahead import Ahead, merged
 from canter.algos.bundle import Bundled, Hyper
 from canter.algos.descent import Descent
 from canter.core.protocols import LearnerState, Outcome
 from canter.core.records import (
     CLIP,
+    LEAD,
     Arrays,
     Chunk,
     Collect,
@@ -36,6 +39,8 @@ from canter.ops.devices import Devices
 _EPISODE_CHUNK = 1000  # steps collected at a time when a rollout is measured in episodes
 _BLOCK = 64  # most gradient steps in one compiled call
 _PRIORITISED_BLOCK = 8  # fewer, since priorities are refreshed only between calls
+_AHEAD = 16  # most updates of one gradient step in one compiled call
+_FEWEST_AHEAD = 4  # that are worth it
 _ADAPT_EVERY = 10  # gradient steps between two changes of the parameter noise's sigma
 SKIPPED = np.finfo(np.float32).min
 _KEY = (2,)  # the bits of two normal numbers make a JAX key
@@ -101,6 +106,8 @@ class OffPolicy:
         self._names = list(packings)
         self.packings = [(f"{name}.", packing) for name, packing in packings.items()]
         self._run = Bundled(self._minibatches, policy.heavy)
+        most = 0 if policy.heavy else _PRIORITISED_BLOCK if config.prioritized else _AHEAD
+        self._ahead = Ahead(self._minibatches, devices, self.initial_weights(), most)
         self._adapt = Bundled(self._adapt_sigma)
         self._follow = jax.jit(lambda target, weights, tau: (1 - tau) * target + tau * weights)
         self._terms: list[str] = []  # their names, known once the step has been traced
@@ -179,9 +186,15 @@ class OffPolicy:
         usual = total
         if config.gradient_steps < 0:
             usual = _BLOCK if config.episodes else 1 << (total - 1).bit_length()
-        return self._block(progress, left, usual)
+        return self._block(progress, left, usual, self._lead(progress) if total == 1 else None)
 
-    def _block(self, progress: Progress, left: int, usual: int) -> Update:
+    def _lead(self, progress: Progress) -> range | None:
+        config, rows = self.config, self._ahead.rows
+        held = min(progress.stored, config.buffer_size)
+        count = min(rows, held // (LEAD * max(progress.rollout_steps, 1)))
+        return range(rows - count, rows) if count >= _FEWEST_AHEAD and config.steady else None
+
+    def _block(self, progress: Progress, left: int, usual: int, ahead: Any = None) -> Update:
         config = self.config
         most = 1 if self.policy.heavy else _PRIORITISED_BLOCK if config.prioritized else _BLOCK
         block = min(usual, most, _ADAPT_EVERY if config.param_noise else most)
@@ -191,9 +204,8 @@ class OffPolicy:
             else 1
         )
         count, noise = min(left, block), self.noise(config.batch_size)
-        return Update(
-            config.batch_size, count == left, 1, None, count, block, config.gamma, beta, noise
-        )
+        replayed = count, block, config.gamma, beta, noise, False, ahead
+        return Update(config.batch_size, count == left, 1, None, *replayed)
 
     def update(
         self,
@@ -212,41 +224,44 @@ class OffPolicy:
             target = online if tau == 1 else self._follow(target, online, np.float32(tau))
             state = LearnerState((online, target, *rest), state.optimiser)
 
-        block, done = len(batch.data.reward), progress.gradient_steps
+        done = progress.gradient_steps
         data = batch.data, batch.weights, batch.noise, (params.shifts, params.scales)
-        if block == 1:
-            # A gate that is known while compiling costs nothing where it is shut.
-            changed, summary = self._run(hyper, state, (*data, {}), *config.gates(done).items())
+        if batch.at is None:
+            state, summary = self._take(hyper, self._ahead.placed(state), data, count, done)
         else:
-            gates = config.gates(done + np.arange(block))
-            changed, summary = self._run({**hyper, "count": count}, state, (*data, gates))
-        summary = np.asarray(summary)
-        terms = summary[1 : 1 + len(self._terms)]
+            state, summary = self._ahead.take(config, hyper, state, data, batch.at, done)
         if not summary[0]:
-            bad = [name for name, term in zip(self._terms, terms) if np.isinf(term)]
+            bad = [name for name, term in zip(self._terms, summary[1:]) if np.isinf(term)]
             return Outcome(before, bad[0] if bad else "gradient", 0, 0, dict)
 
-        weights = tuple(
-            [old if new is None else new for old, new in zip(state.weights, changed[0])]
-        )
-        moments = tuple(
-            [old if new is None else new for old, new in zip(state.optimiser, changed[1])]
-        )
+        weights = state.weights
         if config.param_noise and (done + count) // _ADAPT_EVERY > done // _ADAPT_EVERY:
             target = 0.2 if config.param_noise is True else config.param_noise
             inputs = jax.tree.map(lambda x: x[0], (batch.data.observation, batch.noise[-1]))
             weights = (*weights[:-1], self._adapt({"target": target}, weights, (*inputs, data[-1])))
+            state = state._replace(weights=weights)
 
         def metrics() -> dict[str, float]:
-            found = {name: x for name, x in zip(self._terms, terms.tolist()) if not np.isnan(x)}
+            terms = zip(self._terms, summary[1:].tolist())
+            found = {name: x for name, x in terms if not math.isnan(x)}
             if config.param_noise:
                 found["param_noise_sigma"] = np.asarray(weights[-1]).item()
             return {**found, "learning_rate": hyper["learning_rate"]}
 
         errors = None
         if batch.weights is not None:
-            errors = summary[1 + len(terms) :][: batch.numbers.size]
-        return Outcome(LearnerState(weights, moments), None, count, count, metrics, errors)
+            errors = summary[1 + len(self._terms) :][: batch.numbers.size]
+        return Outcome(state, None, count, count, metrics, errors)
+
+    def _take(self, hyper: Hyper, state: LearnerState, data: tuple, count: int, done: int) -> tuple:
+        config, block = self.config, len(data[0].reward)
+        if block == 1:
+            # A gate that is known while compiling costs nothing where it is shut.
+            changed, summary = self._run(hyper, state, (*data, {}), *config.gates(done).items())
+        else:
+            gates = config.gates(done + np.arange(block))
+            changed, summary = self._run({**hyper, "count": count}, state, (*data, gates))
+        return merged(state, changed), np.asarray(summary)
 
     def _minibatches(self, hyper: Hyper, state: LearnerState, data: tuple, *fixed: Any) -> tuple:
         """The arrays of the state that changed, and a summary: finite?, the terms, the errors."""

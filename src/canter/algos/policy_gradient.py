@@ -19,6 +19,7 @@ from canter.core.records import CLIP, Arrays, Chunk, Params, Rollout
 from canter.nets.actor_critic import ActorCriticPolicy, Pair
 from canter.nets.lstm import starting_from
 from canter.nets.optimisers import Optimiser, clip_by_norm
+from canter.ops import compiler
 from canter.ops.averages import explained_variance, mean, standardise
 from canter.ops.devices import Devices, narrowed
 from canter.ops.returns import bootstrap_values, generalised_advantages
@@ -80,8 +81,9 @@ class PolicyGradient:
         self._policy, self._optimiser, self._loss = policy, optimiser, loss
         self._devices, self._trained = devices, trained
         self._whole = Bundled(self._update_whole)
-        self._encode = jax.jit(policy.encode)
-        self._parts = [jax.jit(part) for part in (self._prepare, self._step, self._finish)]
+        parts = policy.encode, self._prepare, self._step, self._finish
+        options = compiler.for_convolutions() if policy.heavy else None
+        self._encode, *self._parts = (jax.jit(part, compiler_options=options) for part in parts)
 
     def update(self, state: LearnerState, rollout: Rollout, hyper: dict[str, float]) -> Outcome:
         chunk = rollout.chunk._replace(action=())

@@ -268,6 +268,13 @@ class ReplayConfig(fields.Config):
         """How far the acting network's target moves before this iteration's gradient steps."""
         return 0.0
 
+    @functools.cached_property
+    def steady(self) -> bool:
+        """Whether a run of updates, on single steps, could be worked out before they are due."""
+        timely = self.asynchronous or self.mix_in is not None or self.episodes
+        changing = callable(self.learning_rate) or self.param_noise
+        return not (timely or changing or self.recurrent or self.keeps_chances)
+
     def gates(self, done: Any) -> dict[str, Any]:
         """Which occasional parts run in the gradient step that follows `done` others."""
         return {}

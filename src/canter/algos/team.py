@@ -10,7 +10,7 @@ import numpy as np
 from canter.core import seeds
 from canter.core.errors import SettingError
 from canter.core.protocols import LearnerState, Outcome
-from canter.core.records import Arrays, Observation, Params, Progress
+from canter.core.records import Arrays, Observation, Params, Progress, Update
 from canter.core.roster import Roster, Seats
 from canter.data.lanes import Shard, SplitReplay
 from canter.data.normaliser import Normaliser
@@ -82,7 +82,8 @@ class Team:
         return sum(self._moments.values(), ())
 
     def next(self, progress: Progress) -> Any:
-        return self._lead.next(progress)
+        command = self._lead.next(progress)
+        return command._replace(ahead=None) if isinstance(command, Update) else command
 
     def update(
         self,

@@ -16,6 +16,7 @@ State = dict[str, Any]
 
 PARTS = "canter/returns"  # in an episode's last info: `Episode.parts`, with None for its own return
 CLIP = 10.0  # normalised observations and rewards stay within this, as in SB3
+LEAD = 64  # a minibatch that is drawn ahead misses at most the newest 1/64 of a replay
 
 
 def savable(info: Any) -> Any:
@@ -138,20 +139,21 @@ class Chunk(NamedTuple):
         return cls._make([Observation(*each(observations, 1)), *steps, *rest])
 
     def to_state(self) -> State:
-        arrays = {name: _tuples(x) for name, x in zip(self._fields, self) if name != "infos"}
+        arrays = {name: as_arrays(x) for name, x in zip(self._fields, self) if name != "infos"}
         return {**arrays, "infos": savable(self.infos)}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        fields = {name: _tuples(value) for name, value in state.items() if name != "infos"}
+        fields = {name: as_arrays(value) for name, value in state.items() if name != "infos"}
         fields["observation"] = Observation(*fields["observation"])
         fields["params"] = fields["params"] and Params(*fields["params"])
         return cls(**fields, infos=state["infos"])
 
 
-def _tuples(value: Any) -> Any:
+def as_arrays(value: Any) -> Any:
+    """Copies, in plain tuples."""
     if isinstance(value, list | tuple):
-        return tuple(map(_tuples, value))
+        return tuple(map(as_arrays, value))
     return None if value is None else np.array(value)
 
 
@@ -285,6 +287,8 @@ class Update(NamedTuple):
     beta: float = 1.0  # the exponent of importance weights
     noise: tuple[tuple[int, ...], ...] = ()  # shapes of normal numbers for each minibatch
     offline: bool = False  # its gradient steps count as the run's steps
+    # The store may draw `ahead.stop` minibatches, and deal these to this update and the next ones.
+    ahead: range | None = None
 
 
 class Advance(NamedTuple):
@@ -386,3 +390,4 @@ class Replayed(NamedTuple):
     noise: Arrays
     numbers: Any  # of the items, for feedback; only as many minibatches as were asked for
     origins: Any = None  # where each item is, in a replay that is split
+    at: int | None = None  # this update's minibatch, where the later ones are for those to come

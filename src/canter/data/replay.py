@@ -10,6 +10,7 @@ import numpy as np
 from canter.core import seeds
 from canter.core.errors import ReplayMismatchError, warn
 from canter.core.records import Chunk, Replayed, State, Update
+from canter.data.hand import Hand
 from canter.data.ring import Ring, Shape
 from canter.data.selectors import MixIn, Prioritised, Uniform
 from canter.data.views import Steps
@@ -25,6 +26,7 @@ class Replay:
         self._ids = np.zeros(0, np.int64)  # of item n, at n modulo the size; made at the first step
         self._low = self._high = 0  # the live items
         self._checked = True  # that the view finds none of them spoilt
+        self._hand: Hand | None = None
         self.added = 0  # real steps, ever
         self.bootstraps_time_outs = True
 
@@ -104,6 +106,16 @@ class Replay:
             self._append(np.array(ids), None)
 
     def sample(self, request: Update) -> Replayed:
+        if not request.ahead:
+            self._hand = None
+            return self._minibatches(request)
+        if not (self._hand and self._hand.serves(request, self.added)):
+            rows = request.ahead.stop
+            batch = self._minibatches(request._replace(minibatches=rows, block=rows))
+            self._hand = Hand.drawn(batch, request, self.added, len(self))
+        return self._hand.deal()
+
+    def _minibatches(self, request: Update) -> Replayed:
         assert len(self) and request.batch_size
         generator, shape = self._generator, (request.block, request.batch_size)
         numbers, weights = self.selector.choose(
@@ -141,7 +153,7 @@ class Replay:
         return {"generator": self._generator.bit_generator.state}
 
     def set_state(self, state: State) -> None:
-        self._generator.bit_generator.state = state["generator"]
+        self._generator.bit_generator.state, self._hand = state["generator"], None
 
     def _arrangement(self) -> dict[str, Any]:
         shape = self.ring.shape
@@ -162,6 +174,7 @@ class Replay:
             "ids": self._live_ids(),
             "low": self._low,
             "added": self.added,
+            "hand": self._hand and self._hand.get_state(),
         }
 
     def set_contents(self, contents: State) -> None:
@@ -179,6 +192,7 @@ class Replay:
         self._append(contents["ids"], None)
         self.selector.set_state(contents["selector"])
         self.added = contents["added"]
+        self._hand = Hand.from_state(hand) if (hand := contents.get("hand")) else None
 
 
 class ReplayRecipe(NamedTuple):

@@ -101,13 +101,13 @@ def _product(x: Array, weight: Array) -> Array:
 
 
 def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    x, weight = saved
+    (x, weight), apart = saved, jax.lax.optimization_barrier
     # XLA's fast CPU kernels take no transposed left side, so the transpose is kept as its own
     # step. That takes a fifth off an update with 256 rows.
     inputs, outputs = x.reshape(-1, len(weight)), cotangent.reshape(-1, weight.shape[1])
     if weight.shape[1] * 8 <= len(weight):  # a head, whose outputs are the cheaper side to turn
-        return cotangent @ weight.T, (jax.lax.optimization_barrier(outputs.T) @ inputs).T
-    return cotangent @ weight.T, jax.lax.optimization_barrier(inputs.T) @ outputs
+        return cotangent @ weight.T, apart(apart(outputs.T) @ inputs).T
+    return cotangent @ weight.T, apart(inputs.T) @ outputs
 
 
 _product.defvjp(lambda x, weight: (_product(x, weight), (x, weight)), _product_backward)
@@ -171,6 +171,34 @@ class Mlp(eqx.Module):
         return x
 
 
+def _convolve(stride: int, x: Array, weight: Array) -> Array:
+    axes = "NHWC", "HWIO", "NHWC"
+    return jax.lax.conv_general_dilated(x, weight, (stride,) * 2, "VALID", dimension_numbers=axes)
+
+
+def _folded(stride: int, x: Array) -> Array:
+    """[N, height, width, channels], with each whole square of that side as one pixel."""
+    rows, columns = x.shape[1] // stride, x.shape[2] // stride
+    squares = x[:, : rows * stride, : columns * stride].reshape(len(x), rows, stride, columns, -1)
+    return squares.swapaxes(2, 3).reshape(len(x), rows, columns, -1)
+
+
+def _convolution_backward(stride: int, saved: tuple[Array, Array], cotangent: Array) -> tuple:
+    """With a stride, XLA spreads the cotangent out with zeros and multiplies those too. The same
+    convolution over folded pixels has none, and its gradient takes about half the time."""
+
+    def folded(x: Array, weight: Array) -> Array:
+        kernel = _folded(stride, weight.transpose(3, 0, 1, 2)).transpose(1, 2, 3, 0)
+        return _convolve(1, _folded(stride, x), kernel)
+
+    same = functools.partial(_convolve, stride) if len(saved[1]) % stride else folded
+    return jax.vjp(same, *saved)[1](cotangent)
+
+
+_convolution = jax.custom_vjp(_convolve, nondiff_argnums=(0,))
+_convolution.defvjp(lambda stride, *own: (_convolve(stride, *own), own), _convolution_backward)
+
+
 class Conv(eqx.Module):
     """An unpadded convolution over [N, height, width, channels]."""
 
@@ -185,6 +213,4 @@ class Conv(eqx.Module):
         self.weight, self.stride = weight.reshape(size, size, inputs, outputs), stride
 
     def __call__(self, x: Array) -> Array:
-        axes, strides = ("NHWC", "HWIO", "NHWC"), (self.stride, self.stride)
-        y = jax.lax.conv_general_dilated(x, self.weight, strides, "VALID", dimension_numbers=axes)
-        return y + self.bias
+        return _convolution(self.stride, x, self.weight) + self.bias

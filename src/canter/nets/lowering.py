@@ -117,6 +117,7 @@ class _Program:
         self.lines: list[_Line] = []
         self.namespace: dict[str, Any] = {"np": np, "__name__": __name__}
         self._known: dict[Any, str] = {}  # so that nothing is computed twice
+        self._reshaped: dict[str, tuple[str, tuple]] = {}  # from which value, of what shape
 
     def constant(self, value: Any) -> str:
         is_array = isinstance(value, np.ndarray)
@@ -152,9 +153,17 @@ class _Program:
         if template == "{0}":
             return sources[0]
         target, result = f"v{len(self.lines)}", equation.outvars[index].aval
+        origin = None
+        if template and template.startswith("{0}.reshape"):
+            origin = self._reshaped.get(sources[0], (sources[0], equation.invars[0].aval.shape))
+            if origin[1] == result.shape:
+                return origin[0]
+            sources = [origin[0]]
         expression = template and template.format(*sources)
         if expression and self._known.setdefault(expression, target) != target:
             return self._known[expression]
+        if origin:
+            self._reshaped[target] = origin
         work = 20 * result.size
         if equation.primitive.name == "dot_general":
             work = result.size * equation.invars[0].aval.shape[-1]

@@ -15,7 +15,7 @@ def _known(**options: str) -> dict[str, str] | None:
 
 
 def for_convolutions() -> dict[str, str] | None:
-    """The older kernels take half the time for a first layer's gradient."""
+    """The older kernels take about a third of the time, forward and for the weights' gradient."""
     kept = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
     return _known(xla_cpu_experimental_ynn_fusion_type=kept)
 

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from canter.core.records import Arrays, Params
-from canter.nets.lowering import lower
+from canter.nets.lowering import lower, operations
+from canter.ops import compiler
 from canter.run.worker import InNumpy
 
 _LARGE = 2**18  # weights
@@ -27,19 +28,21 @@ class Forward:
         self._bound = len(jax.tree.leaves(params))
         self._dtypes = [array.dtype for array in arrays[self._bound :]]
         self._device = device
-        self._jitted = jax.jit(
+        whole = jax.jit(
             lambda *flat: jax.tree.leaves(function(*jax.tree.unflatten(structure, flat)))
         )
-        traced = self._jitted.trace(*arrays).jaxpr
+        traced = whole.trace(*arrays).jaxpr
         self.results = traced.out_avals
         self.lowered = lower(traced, self._bound)
         read = {id(var) for equation in traced.eqns for var in equation.invars}
         others = traced.jaxpr.invars[self._bound - len(params.others) : self._bound]
         self._others_read = [id(var) in read for var in others]
         self._cuts = _layer_ends(traced) if arrays[0].size > _LARGE else []
-        if self._cuts:
-            whole, count = self._jitted, len(self._cuts) + 1
-            self._jitted = jax.jit(lambda *x: whole(jax.numpy.concatenate(x[:count]), *x[count:]))
+        count, convolves = len(self._cuts) + 1, "conv_general_dilated" in operations(traced)
+        self._jitted = jax.jit(
+            lambda *x: whole(jax.numpy.concatenate(x[:count]), *x[count:]),
+            compiler_options=compiler.for_convolutions() if convolves else None,
+        )
 
     @property
     def in_numpy(self) -> bool:

@@ -158,7 +158,8 @@ class Trainer:
         return self.params
 
     def _sample(self, request: Update) -> Any:
-        return self.store.sample(request)
+        # Statistics change with every update, so none could be worked out ahead.
+        return self.store.sample(request._replace(ahead=None) if self.normaliser else request)
 
     def _learn(self, update: Callable[[], Outcome], request: Update) -> Outcome:
         return update()

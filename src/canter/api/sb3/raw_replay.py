@@ -39,7 +39,7 @@ class RawReplay:
         return raw._replace(leaves=tuple(layout.split(seen)))
 
     def sample(self, request: Update) -> Replayed:
-        batch = self.raw.sample(request)
+        batch = self.raw.sample(request._replace(ahead=None))
         own = {k: self._seen(x) for k, x in batch.data._asdict().items() if "observation" in k}
         reward = self._normaliser.normalize_reward(batch.data.reward)
         return batch._replace(data=batch.data._replace(reward=reward, **own))
