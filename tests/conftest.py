@@ -39,9 +39,16 @@ def _in_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def optimised_children(monkeypatch):
-    """Processes that the test starts compile as a user's do."""
-    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+def optimised(monkeypatch):
+    """The test and its processes compile as a user's do. Long learning is far faster so."""
+    import jax
+
+    name = "jax_disable_most_optimizations"
+    before = jax.config.read(name)
+    monkeypatch.delenv(name.upper())
+    jax.config.update(name, False)
+    yield
+    jax.config.update(name, before)
 
 
 @pytest.fixture

@@ -78,7 +78,7 @@ def test_each_update_is_the_one_it_would_be_alone(algorithm, settings):
     calls = spy(fast._algorithm._ahead, "_run")
     expected = run(one_at_a_time(stepwise(algorithm, **settings)))
     np.testing.assert_allclose(run(fast), expected, rtol=1e-3, atol=1e-5)
-    assert 5 < len(calls) < 20
+    assert 10 < len(calls) < 35
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
@@ -112,6 +112,33 @@ def test_a_new_setting_reaches_the_next_minibatch():
     model.gamma = 0.5
     model.learn(1, reset_num_timesteps=False)
     assert batches[0].data.discount.max() == 0.5
+
+
+def test_no_step_is_wasted_on_a_setting_that_changes_at_every_update():
+    def anneal(locals_, _):
+        model.learning_rate *= 0.99
+        return True
+
+    model = stepwise()
+    steps = spy(model._algorithm._ahead, "_work_out")
+    model.learn(730, anneal)
+    assert sum(map(len, steps)) == 30
+
+
+def test_nothing_drawn_ahead_outlives_its_environment_or_its_seed():
+    def next_minibatch(model):
+        batches = spy(model._trainer.store, "sample")
+        model.learn(1, reset_num_timesteps=False)
+        return batches[0]
+
+    model = stepwise(run_dir="run").learn(702)
+    with pytest.warns(canter.CanterWarning, match="will differ"):
+        one, other = (next_minibatch(canter.load("run", model._env_id, seed=x)) for x in (1, 2))
+    assert not np.array_equal(one.numbers, other.numbers)
+    before = next_minibatch(model)
+    assert np.array_equal(next_minibatch(model).data.reward, before.data.reward)
+    model.set_env(model._env_id)
+    assert next_minibatch(model).at < before.at  # a new draw
 
 
 def test_a_step_that_goes_wrong_stops_the_run_at_its_own_update():

@@ -13,6 +13,7 @@ from tests.environments import Bandit, box
 from tests.models import small
 
 BUSY = {"gradient_steps": 16, "batch_size": 32, "learning_rate": "lin_0.01"}
+pytestmark = pytest.mark.usefixtures("optimised")
 OFFSET = box(1, low=100, high=104)
 
 

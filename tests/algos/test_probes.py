@@ -14,6 +14,7 @@ from benchmarks.tasks import Cue
 from tests.environments import Bandit, box
 from tests.models import ON_POLICY, small
 
+pytestmark = pytest.mark.usefixtures("optimised")
 START, FINAL, PAYING = np.eye(3, dtype=np.float32)
 
 

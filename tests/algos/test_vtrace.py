@@ -137,6 +137,7 @@ def test_value_at_an_episodes_end(algorithm, flags, value):
         ("APPO", True, {"learning_rate": 1e-3}),
     ],
 )
+@pytest.mark.usefixtures("optimised")
 def test_the_action_follows_the_context_unless_it_is_hidden(algorithm, pixels, settings):
     seen, show = (spaces.Box(0, 255, (8, 8, 1), np.uint8), picture) if pixels else (box(1), vector)
 

@@ -119,7 +119,7 @@ def test_sigterm_prints_the_command_that_resumes_and_the_folder_has_one_writer()
 
 @posix
 @pytest.mark.slow
-def test_kills_at_random_moments_change_nothing(optimised_children):
+def test_kills_at_random_moments_change_nothing(optimised):
     found = soak(".", kills=3, steps=6_000)
     assert found["same weights"] and found["same log"]
 

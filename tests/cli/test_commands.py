@@ -32,6 +32,7 @@ def test_help_answers_without_jax(words):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("extra", "solved"), [([], True), (["--set", "learning_rate=0"], False)])
+@pytest.mark.usefixtures("optimised")
 def test_the_preset_solves_cartpole(canter, extra, solved):
     """By the median, since rounding differs between processors and an odd run falls short."""
     seeds = ["100", "101", "102"] if solved else ["100"]

@@ -36,9 +36,11 @@ class Ahead:
         """`step` takes one minibatch, and returns the arrays that changed and a summary."""
         self.rows = min(most, _MOST_WEIGHTS // sum(x.size for x in weights))
         self._step, self._devices, self._run = jax.jit(step), devices, Bundled(self._steps)
-        self._sources: tuple = (None,) * 4  # the objects that the next step must be taken from
-        self._next = 0, 0  # its row, and the gradient steps before it
-        self._results: list[tuple[LearnerState, np.ndarray]] = []  # of each step
+        self._sources: tuple = (None,) * 3  # the config and state that the next step starts from
+        self._data: Any = None  # the minibatches
+        self._next = 0, 0  # its row among them, and the gradient steps before it
+        self._results: list[tuple[LearnerState, np.ndarray]] = []  # of the steps to come, reversed
+        self._span = 1  # most steps in a call; it doubles, so that few are wasted on changes
 
     def placed(self, state: LearnerState) -> LearnerState:
         """With no array left on the host, as those of a table are."""
@@ -50,26 +52,30 @@ class Ahead:
         self, config: Any, hyper: Hyper, state: LearnerState, data: tuple, at: int, done: int
     ) -> tuple[LearnerState, np.ndarray]:
         """The step on minibatch `at`. If anything has changed since the call, it is made anew."""
-        given = config, data[0], *state
-        if (at, done) != self._next or any(map(operator.is_not, given, self._sources)):
-            gates = config.gates(done - at + np.arange(len(data[0].reward)))
-            self._results = self._work_out({**hyper, "at": at}, self.placed(state), (*data, gates))
-        state, summary = self._results[at]
-        self._sources, self._next = (config, data[0], *state), (at + 1, done + 1)
+        changed = any(map(operator.is_not, (config, *state), self._sources))
+        if changed or not self._results or data[0] is not self._data or (at, done) != self._next:
+            rows, self._data = len(data[0].reward), data[0]
+            self._span = 1 if changed else min(2 * self._span, rows)
+            hyper = {**hyper, "start": at, "stop": min(at + self._span, rows)}
+            gates = config.gates(done - at + np.arange(rows))
+            self._results = self._work_out(hyper, self.placed(state), (*data, gates))[::-1]
+        state, summary = self._results.pop()
+        self._sources, self._next = (config, *state), (at + 1, done + 1)
         return state, summary
 
     def _work_out(self, hyper: Hyper, state: LearnerState, data: tuple) -> list:
-        """Rows before `at` mean nothing. The last stays on the device, for the next call."""
+        """The last state stays on the device, for the next call."""
         last, (tables, summaries) = self._run(hyper, state, data)
+        own = slice(hyper["start"], hyper["stop"])
 
         def by_step(arrays: Arrays, tables: tuple) -> Any:
             pairs = zip(arrays, tables)
-            columns = [repeat(old) if new is None else np.asarray(new) for old, new in pairs]
+            columns = [repeat(old) if new is None else np.asarray(new)[own] for old, new in pairs]
             return zip(*columns) if columns else repeat(())
 
         states = list(map(LearnerState, *map(by_step, state, tables)))
         states[-1] = merged(state, last)
-        return list(zip(states, np.asarray(summaries)))
+        return list(zip(states, np.asarray(summaries)[own]))
 
     def _steps(self, hyper: Hyper, state: LearnerState, data: tuple) -> tuple:
         *dealt, statistics, gates = data
@@ -90,4 +96,5 @@ class Ahead:
             tuple(None if new is None else old for old, new in zip(*pair))
             for pair in zip(state, shapes[0])
         )
-        return jax.lax.fori_loop(hyper["at"].astype(jnp.int32), rows, body, (first, tables))
+        start, stop = (hyper[end].astype(jnp.int32) for end in ("start", "stop"))
+        return jax.lax.fori_loop(start, stop, body, (first, tables))

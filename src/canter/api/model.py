@@ -211,10 +211,10 @@ class Model(Sb3Habits):
             self._held = contextlib.ExitStack()
             try:
                 store = self._make_store(self._shape(envs), envs)
-                store.set_state(old.get_state())
                 contents = old.contents() if self._has_replay else None
                 if contents and (isinstance(old, Parked) or getattr(old, "added", 1)):
                     store.set_contents(contents)
+                store.set_state(old.get_state())  # last, since it voids what was drawn ahead
             except BaseException:
                 self._held.close()
                 self._held = held

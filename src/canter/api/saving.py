@@ -264,14 +264,14 @@ class SavedModel:
         )  # which episodes depend on
         if any(model._settings().get(x) != self.values[x] for x in recast if x in self.values):
             trainer.leave_episodes()
+        if model._has_replay and model._envs and "replay" not in state:
+            self._find_replay(model)
         if reseeded:  # then every random number comes from the new seed
             trainer.leave_episodes()
             learnt = {
                 key: x for key, x in (trainer.store.get_state() or {}).items() if key == "notes"
             }
             trainer.store.set_state(fresh | learnt if fresh else trainer.store.get_state())
-        if model._has_replay and model._envs and "replay" not in state:
-            self._find_replay(model)
 
     def _find_replay(self, model: "Model") -> None:
         """A run folder keeps one, beside its newest checkpoint."""
