@@ -60,13 +60,13 @@ STEADY = {
     "sac-pendulum-small": case(
         *("SAC", "Pendulum-v1", 10, 1.8),
         steps=3_000,
-        warm_up=150,
+        warm_up=300,
         batch_size=100,
         policy_kwargs={"net_arch": [64, 64]},
     )
     | {"peer_steps": 800},
-    "dqn-cartpole": case("DQN", "CartPole-v1", 8, 5, steps=24_000, warm_up=1_000)
-    | {"peer_steps": 6_000},
+    "dqn-cartpole": case("DQN", "CartPole-v1", 8, 5, steps=72_000, warm_up=2_000)
+    | {"peer_steps": 10_000, "rounds": 5},
     "dqn-cartpole-zoo": case("DQN", "CartPole-v1", 3, 1.2, steps=3_072, warm_up=1_280, **ZOO_DQN),
     "dqn-pong": case(
         "DQN", "PongNoFrameskip-v4", 1.2, 1, steps=320, warm_up=140, buffer_size=10_000
@@ -112,9 +112,9 @@ def job(library, work):
 
 
 def run_steady(name, results, device):
-    """Every library runs twice on one core and twice on all, in turn."""
+    """In each round every library runs on one core and then on all, in turn."""
     work = STEADY[name] | {"device": device}
-    for threads in sorted({1, len(os.sched_getaffinity(0))}) * 2:
+    for threads in sorted({1, len(os.sched_getaffinity(0))}) * work.get("rounds", 2):
         for library in "canter", *work["targets"]:
             own = (
                 {"floor": True}
@@ -205,8 +205,6 @@ def report(cases):
                         round(middle(own, "memory")),
                     ]
                 )
-            if "floor" not in ours[0]:
-                continue
             parts = [median(run["floor"][part] for run in ours) for part in FLOOR]
             spent = 1e6 / middle(ours, "speed")
             share = limit(sum(parts) / spent >= FLOOR_SHARE, f"{sum(parts) / spent:.0%}")

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from benchmarks import curves, entropy, scaling, scores, soak, speed, workers
+from benchmarks import curves, entropy, scaling, scores, soak, solving, speed, workers
 from benchmarks.records import RESULTS, Results, table
 from canter.algos.a2c import A2CConfig
 from canter.algos.apex import ApeXConfig, R2D2Config
@@ -85,6 +85,8 @@ TABLES = {
     "awac": lambda: settings(SACConfig, AWAC=AWACConfig, OffPAC=OffPACConfig),
     "driven": lambda: settings(BC=BCConfig, ES=ESConfig, WorldModel=WorldModelConfig),
     "scaling": lambda: measured(scaling.report, "scaling.json"),
+    "evolved": lambda: measured(scaling.report_evolved, "scaling.json"),
+    "solving": lambda: measured(solving.report, "solving.json"),
     "loads": lambda: measured(scaling.report_loads, "scaling.json"),
     "buffer": lambda: settings(default=BufferOptions),
     "policy": lambda: settings(
