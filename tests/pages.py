@@ -48,10 +48,21 @@ def differs(field, other):
     return bool(field) and (not theirs or theirs.default != field.default)
 
 
-def measured(report, file):
-    cases = Results(RESULTS / file).cases
-    machines = {", ".join(f"{k} {v}" for k, v in c["machine"].items()) for c in cases.values()}
-    return "\n\n".join([report(cases), *(f"Measured with: {m}." for m in sorted(machines))])
+def measured(report, file, shown=lambda name: True):
+    cases, machines = Results(RESULTS / file).cases, {}
+    for name in filter(shown, cases):
+        machines.setdefault(tuple(cases[name]["machine"].items()), []).append(name)
+    usual, *others = sorted(machines, key=lambda machine: -len(machines[machine]))
+
+    def listed(parts):
+        return ", ".join(f"{key} {value}" for key, value in parts)
+
+    lines = [f"Measured with: {listed(usual)}."]
+    for other in others:
+        lines.append(
+            f"For {', '.join(machines[other])}: {listed(x for x in other if x not in usual)}."
+        )
+    return "\n\n".join([report(cases), "\n".join(lines)])
 
 
 def headline():
@@ -74,6 +85,7 @@ def headline():
     return table(list(names.values()), [[f"{ours / theirs:.1f}x" for ours, theirs in speeds]])
 
 
+EVOLVED = {"es-cartpole", "car-racing"}
 TABLES = {
     "headline": headline,
     "run": lambda: settings(default=RunSettings),
@@ -84,10 +96,10 @@ TABLES = {
     "apex": lambda: settings(DQNConfig, ApeX=ApeXConfig, R2D2=R2D2Config),
     "awac": lambda: settings(SACConfig, AWAC=AWACConfig, OffPAC=OffPACConfig),
     "driven": lambda: settings(BC=BCConfig, ES=ESConfig, WorldModel=WorldModelConfig),
-    "scaling": lambda: measured(scaling.report, "scaling.json"),
-    "evolved": lambda: measured(scaling.report_evolved, "scaling.json"),
+    "scaling": lambda: measured(scaling.report, "scaling.json", lambda x: x not in EVOLVED),
+    "evolved": lambda: measured(scaling.report_evolved, "scaling.json", EVOLVED.__contains__),
     "solving": lambda: measured(solving.report, "solving.json"),
-    "loads": lambda: measured(scaling.report_loads, "scaling.json"),
+    "loads": lambda: measured(scaling.report_loads, "scaling.json", lambda x: x not in EVOLVED),
     "buffer": lambda: settings(default=BufferOptions),
     "policy": lambda: settings(
         **{"PPO, A2C": options.ActorCriticOptions},
@@ -111,6 +123,7 @@ def with_fresh_tables(text):
 
 if __name__ == "__main__":
     saved = Results(RESULTS / "scores.json").cases
+    del saved["new-partner"]  # its curve is that of the training before it, in partner-ppo
     curves.draw(
         {name: saved[name] for name in scores.CASES if name in saved}, ROOT / "docs/curves.png"
     )

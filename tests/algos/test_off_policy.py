@@ -12,6 +12,7 @@ import canter
 from canter.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from canter.core.protocols import LearnerState
 from canter.core.records import Progress, Update
+from canter.ops import compiler
 from canter.ops.losses import quantile_huber
 from tests.environments import Counter, InfoMasked, Sampled, box
 from tests.models import same_weights, small
@@ -293,3 +294,13 @@ def test_no_setting_is_ignored(algorithm, change):
         return small(env, algorithm, learning_rate=0.03, **settings).learn(160)
 
     assert not same_weights(trained(**change), trained())
+
+
+def test_dealing_a_large_update_out_to_threads_changes_no_weight(monkeypatch):
+    found = []
+    for cores in 1, 2:
+        monkeypatch.setattr(compiler, "cores", lambda cores=cores: cores)
+        assert (compiler.for_updates(10**8) is None) == (cores > 1)
+        found.append(canter.SAC("MlpPolicy", "Pendulum-v1", seed=0, learning_starts=9).learn(15))
+    assert same_weights(*found)
+    assert compiler.for_updates(10**6)

@@ -23,6 +23,7 @@ from canter.nets.inputs import Inputs
 from canter.nets.optimisers import Optimiser
 from canter.nets.options import FEED_FORWARD, PolicyOptions
 from canter.nets.plain_actor import PlainPolicy
+from canter.ops import compiler
 from canter.ops.devices import Devices, narrowed
 
 _BLOCK = 64  # gradient steps in an iteration
@@ -71,7 +72,10 @@ class Cloning:
             options.optimizer_class or "adam", options.optimizer_kwargs, policy.packing
         )
         self._fit = Fitting(self.loss, optimiser, devices, policy.heavy)
-        self._judge = jax.jit(lambda params, rows: -self._judged(params, rows)[0])
+        self._judge = jax.jit(
+            lambda params, rows: -self._judged(params, rows)[0],
+            compiler_options=compiler.for_convolutions() if policy.heavy else None,
+        )
 
     def use(self, dataset: Dataset) -> None:
         """Hold whole episodes out, or the end of a lone one."""

@@ -21,8 +21,10 @@ class Bundled:
     a small update. So the numbers and the small arrays travel in one float32 vector.
     """
 
-    def __init__(self, function: Callable[..., Any], convolves: bool = False) -> None:
-        self._function, self._convolves = function, convolves
+    def __init__(
+        self, function: Callable[..., Any], convolves: bool = False, size: int = 0
+    ) -> None:
+        self._function, self._convolves, self._size = function, convolves, size
         self._compiled: dict[tuple, Callable[..., Any]] = {}
 
     def __call__(self, hyper: Hyper, on_device: Any, on_host: Any, *static: Any) -> Any:
@@ -36,7 +38,9 @@ class Bundled:
     def _compile(
         self, names: tuple[str, ...], structure: Any, example: list[np.ndarray], static: tuple
     ) -> Callable[..., Any]:
-        options = compiler.for_convolutions() if self._convolves else compiler.in_sequence()
+        options = (
+            compiler.for_convolutions() if self._convolves else compiler.for_updates(self._size)
+        )
         kinds = [(array.shape, array.size, narrow(array.dtype)) for array in example]
         small = [index for index, array in enumerate(example) if array.size <= SMALL]
         large = [index for index, array in enumerate(example) if array.size > SMALL]

@@ -105,7 +105,8 @@ class OffPolicy:
             packings["param_noise"] = Packing({"sigma": sigma})
         self._names = list(packings)
         self.packings = [(f"{name}.", packing) for name, packing in packings.items()]
-        self._run = Bundled(self._minibatches, policy.heavy)
+        size = config.batch_size * sum(x.size for x in self.initial_weights())
+        self._run = Bundled(self._minibatches, policy.heavy, size)
         most = 0 if policy.heavy else _PRIORITISED_BLOCK if config.prioritized else _AHEAD
         self._ahead = Ahead(self._minibatches, devices, self.initial_weights(), most)
         self._adapt = Bundled(self._adapt_sigma)

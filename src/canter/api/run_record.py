@@ -16,6 +16,7 @@ from canter.core.records import State
 from canter.core.shell import command_line
 from canter.envs.make import describing_id
 from canter.envs.stepping import Envs
+from canter.ops import compiler
 from canter.run.workers import Workers
 
 if TYPE_CHECKING:
@@ -53,13 +54,12 @@ def _values(model: "Model", options: LearnOptions) -> dict[str, Any]:
 
 def machine(model: "Model") -> dict[str, Any]:
     """What the last bits of a result depend on."""
-    affinity = getattr(os, "sched_getaffinity", None)
     return {
         "Canter": canter.__version__,
         **{name: _version(name) for name in ("jax", "jaxlib", "numpy", "gymnasium")},
         "the processor": _processor(),
         "the device": model._trainer.device.device_kind,
-        "the number of cores": len(affinity(0)) if affinity else os.cpu_count(),
+        "the number of cores": compiler.cores(),
     }
 
 

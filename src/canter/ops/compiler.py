@@ -1,8 +1,11 @@
 """Options for XLA's CPU compiler. Each is None in a version that does not know it."""
 
 import functools
+import os
 
 import jax
+
+_WORTH_THREADS = 2**25
 
 
 @functools.cache
@@ -20,6 +23,17 @@ def for_convolutions() -> dict[str, str] | None:
     return _known(xla_cpu_experimental_ynn_fusion_type=kept)
 
 
-def in_sequence() -> dict[str, str] | None:
-    """Small operations cost less in a row, on the same buffers, than dealt out to threads."""
+def cores() -> int:
+    """Those that this process may use, and so XLA's threads."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def for_updates(size: int) -> dict[str, str] | None:
+    """Small operations cost less in a row, on the same buffers, than dealt out to threads.
+
+    `size` is a minibatch's rows times the weights. The order changes no result.
+    """
+    if size >= _WORTH_THREADS and cores() > 1:
+        return None
     return _known(xla_cpu_scheduler_type="CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
