@@ -1,7 +1,7 @@
 """Run Canter or its checks from a checkout, with nothing installed but Python 3.11 or newer.
 
     python dev.py canter ARGS...   the command line
-    python dev.py test [ARGS...]   the tests; --quick leaves out the slow ones
+    python dev.py test [ARGS...]   the tests; --quick leaves out the slow ones, and --all adds cases
     python dev.py lint             ruff, mypy and the layer check
     python dev.py peers            add SB3, for the tests that compare with it
     python dev.py speed [ARGS...]  a benchmark; or solving, scores, workers, scaling, soak, entropy

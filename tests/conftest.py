@@ -1,5 +1,7 @@
+import gc
 import importlib
 import os
+import re
 import signal
 import tempfile
 
@@ -13,6 +15,10 @@ os.environ.setdefault("CANTER_CACHE_DIR", _cache.name)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 # Compiling is most of their time, and takes half as long this way.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# Tracing is most of the rest. It makes many objects, and a stack trace for each operation.
+gc.set_threshold(100_000, 20, 20)
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "0")
 os.environ.pop("RAY_ADDRESS", None)  # no test joins the user's cluster
 
 settings.register_profile(
@@ -24,6 +30,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also the cases marked as further")
+
+
+def pytest_collection_modifyitems(config, items):
+    def further(item):
+        return any(re.search(x.args[0], item.callspec.id) for x in item.iter_markers("further"))
+
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=list(filter(further, items)))
+        items[:] = [item for item in items if not further(item)]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -127,6 +127,7 @@ def both_updates(sb3, algorithm, observations, actions, settings, options):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.further("multi-binary|expln")
 def test_ppo_loss_and_gradient(sb3, case):
     import torch
 

@@ -61,6 +61,7 @@ def meddle(locals_, _):
         pytest.param("TD3", {"policy_delay": 3}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.further("settings0|TD3")
 def test_each_update_is_the_one_it_would_be_alone(algorithm, settings):
     def run(model):
         trail = []

@@ -1,5 +1,7 @@
 """The maths that SB3 does not have, the plan, and exploration."""
 
+import functools
+
 import gymnasium
 import jax
 import numpy as np
@@ -289,11 +291,15 @@ def test_sigma_grows_below_the_target_distance_and_shrinks_above(algorithm, sigm
     ],
 )
 def test_no_setting_is_ignored(algorithm, change):
-    def trained(**settings):
-        env = "CartPole-v1" if algorithm == "DQN" else "Pendulum-v1"
-        return small(env, algorithm, learning_rate=0.03, **settings).learn(160)
+    assert not same_weights(briefly_trained(algorithm, **change), unchanged(algorithm))
 
-    assert not same_weights(trained(**change), trained())
+
+def briefly_trained(algorithm, **settings):
+    env = "CartPole-v1" if algorithm == "DQN" else "Pendulum-v1"
+    return small(env, algorithm, learning_rate=0.03, **settings).learn(160)
+
+
+unchanged = functools.cache(briefly_trained)
 
 
 def test_dealing_a_large_update_out_to_threads_changes_no_weight(monkeypatch):

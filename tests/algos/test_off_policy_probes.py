@@ -25,6 +25,7 @@ OFFSET = box(1, low=100, high=104)
     [((False, True), 0.8), ((True, False), 0), ((True, True), 0)],
     ids=["truncation_bootstraps", "termination_stops", "termination_wins"],
 )
+@pytest.mark.further("DDPG|wins-(SAC|TD3)")
 def test_value_at_an_episodes_end(algorithm, flags, value):
     env, states = Ending(*flags), np.array([START, FINAL, PAYING])
     own = {"DQN": {"target_update_interval": 32}, "SAC": {"ent_coef": 0, "tau": 0.1}}
@@ -89,6 +90,7 @@ BANDITS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", BANDITS)
+@pytest.mark.further("shared cnn|pixels|normalised|droq|ddpg|with sde")
 def test_the_action_follows_the_context_unless_it_is_hidden(task):
     algorithm, (observations, actions, show, pay), settings = BANDITS[task]
 

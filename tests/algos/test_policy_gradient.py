@@ -50,6 +50,7 @@ def one_step_errors(model, chunk):
         ),
     ],
 )
+@pytest.mark.further("options[24]")
 def test_minibatches_see_the_values_and_probabilities_that_acting_saw(options, settings):
     env = SyncVectorEnv([lambda: Counter(5), lambda: Counter(7)])
     policy = "MlpLstmPolicy" if options else "MlpPolicy"
@@ -107,6 +108,7 @@ def test_target_kl_ends_an_update_without_taking_the_offending_step():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", ["CnnPolicy", "CnnLstmPolicy"])
+@pytest.mark.further("CnnPolicy")
 def test_an_update_driven_from_python_equals_the_compiled_one(policy):
     def trained(in_parts):
         env = Sampled(spaces.Box(0, 255, (7, 7, 3), np.uint8))

@@ -48,6 +48,7 @@ class Ending(gymnasium.Env):
     [((False, True), 0.8), ((True, False), 0), ((True, True), 0)],
     ids=["truncation_bootstraps", "termination_stops", "termination_wins"],
 )
+@pytest.mark.further("stops-Autoreset")
 def test_value_at_an_episodes_end(flags, value, mode):
     env = SyncVectorEnv([lambda: Ending(*flags)], autoreset_mode=mode) if mode else Ending(*flags)
     model = small(env, gamma=0.8, learning_rate="lin_0.01").learn(1200)
@@ -128,6 +129,7 @@ def bandit_score(algorithm, parts, settings):
 @pytest.mark.parametrize(
     "task", [pytest.param(t, marks=[pytest.mark.slow] * (t != "discrete")) for t in BANDITS]
 )
+@pytest.mark.further("A2C|own encoder")
 def test_the_action_follows_the_context_unless_it_is_hidden(algorithm, task):
     (observations, actions, show, pay), settings = BANDITS[task]
     assert bandit_score(algorithm, (observations, actions, show, pay), settings) > 0.85

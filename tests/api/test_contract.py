@@ -38,6 +38,7 @@ pytestmark = pytest.mark.parametrize(
     "algorithm", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in STEPPING]
 )
 
+RELATIVES = "A2C|IMPALA|APPO|DDPG|ApeX|R2D2|Partner|AWAC|OffPAC"  # of the four others
 ROLLOUTS = (*ON_POLICY, *VTRACE, "PartnerPPO")
 ACTIONS = {
     **dict.fromkeys(ROLLOUTS, action_spaces),
@@ -92,6 +93,7 @@ class RealCounter(Counter):
 @pytest.mark.slow
 @settings(max_examples=3, phases=[Phase.generate])
 @given(observations=observation_spaces, data=st.data())
+@pytest.mark.further(RELATIVES)
 def test_generated_spaces_train_predict_and_load(algorithm, observations, data):
     actions = data.draw(ACTIONS[algorithm])
     env = Sampled(observations, actions)  # which refuses an action that is no member
@@ -105,6 +107,7 @@ def test_generated_spaces_train_predict_and_load(algorithm, observations, data):
     assert np.array_equal(spaces.flatten(actions, ours), spaces.flatten(actions, theirs))
 
 
+@pytest.mark.further(RELATIVES)
 def test_a_seed_decides_the_weights_and_global_generators_do_not(algorithm):
     def trained(seed):
         return small(algorithm=algorithm, seed=seed).learn(64)
@@ -116,6 +119,7 @@ def test_a_seed_decides_the_weights_and_global_generators_do_not(algorithm):
     assert same_weights(first, trained(1)) and not same_weights(first, trained(2))
 
 
+@pytest.mark.further(RELATIVES)
 def test_a_drawn_seed_is_kept_and_repeats_the_run(algorithm):
     model = small(algorithm=algorithm, seed=None).learn(32)
     assert model.seed != small(algorithm=algorithm, seed=None).seed
@@ -155,6 +159,7 @@ def check_exact_resume(algorithm, workers):
 
 
 @pytest.mark.parametrize("stop", [None, 42], ids=["between_rollouts", "within_a_rollout"])
+@pytest.mark.further(f"between.*(SAC|TD3)|{RELATIVES}")
 def test_stopping_saving_and_loading_change_nothing(algorithm, stop):
     env, options = usual_env(algorithm), steady(algorithm)
     whole = small(env, algorithm, **options).learn(128)
@@ -167,6 +172,7 @@ def test_stopping_saving_and_loading_change_nothing(algorithm, stop):
         assert model._episodes.summary() == whole._episodes.summary()
 
 
+@pytest.mark.further(RELATIVES)
 def test_watching_a_run_does_not_change_it(algorithm):
     def meddle(locals_, _):
         model = locals_["self"]
@@ -181,6 +187,7 @@ def test_watching_a_run_does_not_change_it(algorithm):
     assert same_weights(watched, small(algorithm=algorithm).learn(48))
 
 
+@pytest.mark.further(RELATIVES)
 def test_the_budget_rounds_up_and_the_schedule_stays_within_it(algorithm):
     seen = []
     model = small(algorithm=algorithm, learning_rate=lambda p: seen.append(p) or 1e-3 * p)
@@ -199,6 +206,7 @@ def test_a_budget_below_one_update_warns(algorithm, budget, steps):
 
 
 @pytest.mark.parametrize("value", [-1e-3, float("nan"), None])
+@pytest.mark.further(f"(nan|None)-(DQN|SAC|TD3)|{RELATIVES}")
 def test_an_impossible_schedule_value_stops_with_the_last_good_weights(algorithm, value):
     model = small(
         algorithm=algorithm, learning_rate=lambda p: 1e-3 if p > 0.6 else value, **steady(algorithm)
@@ -212,6 +220,7 @@ def test_an_impossible_schedule_value_stops_with_the_last_good_weights(algorithm
     assert model.learn(16, reset_num_timesteps=False).num_timesteps == 48
 
 
+@pytest.mark.further(RELATIVES)
 def test_the_rollout_length_changes_and_the_optimiser_goes_on(algorithm):
     length = "n_steps" if algorithm in ROLLOUTS else "train_freq"
 
@@ -236,12 +245,14 @@ def test_the_rollout_length_changes_and_the_optimiser_goes_on(algorithm):
     assert not same_weights(model, trained(forget=True))
 
 
+@pytest.mark.further(RELATIVES)
 def test_an_assigned_setting_takes_effect(algorithm):
     model = small(algorithm=algorithm)
     model.learning_rate = 0
     np.testing.assert_allclose(weights(model.learn(16)), weights(small(algorithm=algorithm)), 1e-6)
 
 
+@pytest.mark.further(RELATIVES)
 def test_the_run_folder_has_settings_log_and_model(algorithm):
     model = small(counter(algorithm), algorithm, run_dir="runs/é 1", checkpoint_freq=30, gamma=0.5)
     model.learn(48, log_interval=1).learn(16, reset_num_timesteps=False)
@@ -276,6 +287,7 @@ def test_a_misspelt_setting_gets_the_nearest_name(algorithm):
         small(algorithm=algorithm, learnig_rate=1e-3)
 
 
+@pytest.mark.further(RELATIVES)
 def test_a_non_finite_loss_leaves_the_weights_and_the_optimiser(algorithm):
     class Huge(counter(algorithm)):
         def step(self, action):

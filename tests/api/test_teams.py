@@ -138,6 +138,7 @@ LEARNERS = {
 
 @slow
 @pytest.mark.parametrize("case", LEARNERS)
+@pytest.mark.further("APPO|SAC")
 def test_separate_policies_learn_opposite_things_and_a_shared_one_cannot(case):
     algorithm, settings = LEARNERS[case]
     model = small(Opposites, algorithm, run_dir="r", **APART, **settings).learn(640)
@@ -225,6 +226,7 @@ EVERYTHING = {
 
 @slow
 @pytest.mark.parametrize("algorithm", EVERYTHING)
+@pytest.mark.further("APPO|SAC")
 def test_a_resumed_run_and_one_on_a_worker_are_the_run_that_never_stopped(algorithm):
     env, settings = EVERYTHING[algorithm]
     settings = {"n_envs": 2, "normalize": True, **settings}

@@ -124,6 +124,7 @@ def test_the_scan_does_what_single_steps_do(algorithm, monkeypatch):
 @pytest.mark.parametrize(
     ("algorithm", "policy"), [("PPO", "MlpLstmPolicy"), ("A2C", None), ("DQN", None), ("ES", None)]
 )
+@pytest.mark.further("A2C")
 def test_a_resume_is_exact(algorithm, policy):
     own = {"policy_kwargs": {"lstm_hidden_size": 4}} if policy else {}
     settings = {"n_envs": 2, "normalize": True, **LIMIT, **own}

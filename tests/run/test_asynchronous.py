@@ -132,6 +132,7 @@ class Resumable(RealSerial):
         ("SAC", {"asynchronous": True, "prioritized": True, "replay_shards": 1}),
     ],
 )
+@pytest.mark.further("APPO")
 def test_a_resume_has_weights_optimiser_replay_and_counters_whole(algorithm, settings):
     counts = Counts()
     with small(Resumable, algorithm, workers=2, run_dir="r", **settings) as first:

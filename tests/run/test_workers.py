@@ -66,6 +66,7 @@ def test_one_worker_learns_what_no_worker_does(algorithm, env, settings):
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "A2C", "DQN", "SAC", "TD3", "DDPG"])
+@pytest.mark.further("A2C|SAC|TD3|DDPG")
 def test_a_run_on_workers_resumes_exactly(algorithm):
     check_exact_resume(algorithm, workers=2)
 

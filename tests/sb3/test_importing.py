@@ -73,6 +73,7 @@ CASES = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "policy", "seen", "done", "options"), CASES)
+@pytest.mark.further("(TD3|DQN)-Cnn|(A2C|TD3|DQN)-Multi|seen4")
 def test_actions_and_values_equal_sb3s(sb3, algorithm, policy, seen, done, options):
     import torch
 

@@ -67,11 +67,16 @@ class Fitting:
             state, terms = step(0, state)
             return state, terms[None]
 
+        traced_once = jax.jit(step, inline=True)
+
         def body(index: Array, carried: tuple) -> tuple:
-            state, terms = step(index, carried[0])
+            state, terms = traced_once(index, carried[0])
             return state, carried[1].at[index].set(terms)
 
-        shape = len(jax.tree.leaves(block)[0]), *jax.eval_shape(step, 0, state)[1].shape
+        shape = (
+            len(jax.tree.leaves(block)[0]),
+            *traced_once.eval_shape(jnp.int32(0), state)[1].shape,
+        )
         return jax.lax.fori_loop(
-            0, hyper["count"].astype(jnp.int32), body, (state, jnp.zeros(shape))
+            jnp.int32(0), hyper["count"].astype(jnp.int32), body, (state, jnp.zeros(shape))
         )

@@ -296,15 +296,16 @@ class OffPolicy:
         if "count" not in hyper:
             after, terms, errors = step(0, state)
         else:
+            traced_once = jax.jit(step, inline=True)
 
             def body(index: Array, carried: tuple) -> tuple:
-                state, terms, errors = step(index, carried[0])
+                state, terms, errors = traced_once(index, carried[0])
                 return state, carried[1].at[index].set(terms), carried[2].at[index].set(errors)
 
-            shapes = jax.eval_shape(step, 0, state)[1:]
+            shapes = traced_once.eval_shape(jnp.int32(0), state)[1:]
             tables = [jnp.full((len(batches.reward), *x.shape), jnp.nan) for x in shapes]
             count = hyper["count"].astype(jnp.int32)
-            after, terms, errors = jax.lax.fori_loop(0, count, body, (state, *tables))
+            after, terms, errors = jax.lax.fori_loop(jnp.int32(0), count, body, (state, *tables))
             terms = jnp.nanmean(terms, axis=0)
 
         changed = jax.tree.map(lambda old, new: None if new is old else new, state, after)
