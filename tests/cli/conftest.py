@@ -24,7 +24,7 @@ class Maze(CartPoleEnv):
             reward = float("nan") if self.fault == "reward" else 1 / 0
         return observation, reward, *rest
 
-gymnasium.register("Maze-v0", Maze)
+gymnasium.register("Maze-v0", Maze, max_episode_steps=200)
 """
 
 
