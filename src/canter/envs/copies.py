@@ -24,7 +24,7 @@ from canter.envs.joint import Joint
 from canter.envs.journal import MAX_LOGGED_ACTIONS, Journal, random_state, set_random_state
 from canter.envs.partnered import Partnered
 from canter.envs.stepping import CURRICULUM, Envs
-from canter.envs.values import VALUE_ERRORS, read, read_flag, read_reward
+from canter.envs.values import FLOAT32_MAX, VALUE_ERRORS, read_flag, read_reward, reader
 
 _MAX_TOLD = 100_000
 
@@ -42,6 +42,7 @@ class Copies(Envs):
         super().__init__(lead, len(envs), lead.observation_space, lead.action_space)
         self.envs, self._owned = list(envs), owned
         self._refuse_unlike_copies()
+        self._read = reader(self.observations)
         self.monitored = all(MONITORS & class_names(env) for env in envs)
         self._mask_methods = [find_method(env, "action_masks") for env in envs]
         self._mask_method = all(self._mask_methods)
@@ -84,7 +85,7 @@ class Copies(Envs):
             raise self._locate(slot, bad.args[0]) from None
         observation, info = unpack_reset(self.name, result)
         try:
-            leaves = tuple([leaf.copy() for leaf in read(self.observations, observation)])
+            leaves = tuple([leaf.copy() for leaf in self._read(observation)])
         except VALUE_ERRORS as error:
             raise self._locate(slot, error) from None
         for leaf in leaves:
@@ -111,8 +112,9 @@ class Copies(Envs):
             check_step_error(self.name, error)
             raise
         try:
-            leaves = read(self.observations, observation)
-            reward = read_reward(reward)
+            leaves = self._read(observation)
+            if not isinstance(reward, float) or not abs(reward := float(reward)) <= FLOAT32_MAX:
+                reward = read_reward(reward)
             if type(terminated) is not bool or type(truncated) is not bool:
                 terminated = read_flag(terminated, "terminated")
                 truncated = read_flag(truncated, "truncated")

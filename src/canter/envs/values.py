@@ -3,7 +3,9 @@
 An error's text here is a phrase, such as "reward nan": the caller knows who gave it and when.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,9 @@ from canter.core.records import Arrays
 from canter.core.spaces import Layout, Leaf
 
 VALUE_ERRORS = (SpaceError, NonFiniteError)
+_NUMBER = (float, int)
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+_SHORT = 12  # up to so many numbers, Python's sum is a cheaper test of finiteness than NumPy's
 
 
 def all_true(flags: Any) -> bool:
@@ -85,8 +89,22 @@ def read(layout: Layout, value: Any, leading: tuple[int, ...] = ()) -> Arrays:
     return tuple([read_leaf(leaf, part, leading) for leaf, part in parts])
 
 
+def reader(layout: Layout) -> Callable[[Any], Arrays]:
+    """`read` for one member at every step. It is quicker to accept a short vector of floats."""
+    leaf = layout.leaves[0]
+    shape, dtype = leaf.shape, leaf.dtype
+    if not (layout.is_plain and leaf.is_float and len(shape) == 1 and leaf.size <= _SHORT):
+        return functools.partial(read, layout)
+
+    def read_vector(value: Any) -> Arrays:
+        fits = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
+        return (value,) if fits and math.isfinite(sum(value.tolist())) else read(layout, value)
+
+    return read_vector
+
+
 def read_reward(value: Any) -> float:
-    if not isinstance(value, float | int):
+    if not isinstance(value, _NUMBER):
         array = numeric(value, "reward")
         if array.size != 1:
             raise SpaceError(f"a reward of shape {array.shape}, where one number is needed")

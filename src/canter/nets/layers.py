@@ -91,13 +91,19 @@ class Initialiser:
         return weight, np.zeros(outputs, np.float32)
 
 
+def _fused(x: Array, weight: Array) -> Array:
+    """`x @ weight`. For a few inputs, a sum of outer products fuses with what follows it."""
+    if len(weight) > 4:
+        return x @ weight
+    return sum((x[..., i, None] * row for i, row in enumerate(weight)), jnp.float32(0))
+
+
 @jax.custom_vjp
 def _product(x: Array, weight: Array) -> Array:
+    """A few rows may be acted on in NumPy, where nothing fuses."""
     rows = x.shape[0]
-    if len(weight) <= 4 and isinstance(rows, int) and rows * weight.shape[1] >= 2**15:
-        # A sum of outer products fuses with the bias and activation: one pass over memory, not two.
-        return sum((x[..., i, None] * row for i, row in enumerate(weight)), jnp.float32(0))
-    return x @ weight
+    many = isinstance(rows, int) and rows * weight.shape[1] >= 2**15
+    return _fused(x, weight) if many else x @ weight
 
 
 def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
@@ -106,11 +112,11 @@ def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Arr
     # step. That takes a fifth off an update with 256 rows.
     inputs, outputs = x.reshape(-1, len(weight)), cotangent.reshape(-1, weight.shape[1])
     if weight.shape[1] * 8 <= len(weight):  # a head, whose outputs are the cheaper side to turn
-        return cotangent @ weight.T, apart(apart(outputs.T) @ inputs).T
+        return _fused(cotangent, weight.T), apart(apart(outputs.T) @ inputs).T
     return cotangent @ weight.T, apart(inputs.T) @ outputs
 
 
-_product.defvjp(lambda x, weight: (_product(x, weight), (x, weight)), _product_backward)
+_product.defvjp(lambda x, weight: (_fused(x, weight), (x, weight)), _product_backward)
 
 
 class Dense(eqx.Module):

@@ -1,7 +1,5 @@
 """LSTM layers (Hochreiter and Schmidhuber 1997), with gates in PyTorch's order."""
 
-import functools
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -27,13 +25,14 @@ class Lstm(eqx.Module):
         """The hidden and cell states after each input.
 
         With no `restart`, this is one step on [B, ...] arrays. With it, [L, B], every array has
-        L steps in front: step t starts from the given state where `restart[t]` is set, and
-        from the step before it elsewhere.
+        L steps in front: step t starts from the given state where t is 0 or `restart[t]` is
+        set, and from the step before it elsewhere.
         """
         gates = x @ self.input_weight + self.bias
         if restart is None:
             return _gate(gates + hidden @ self.hidden_weight, cell)
-        return _unroll(self.hidden_weight, gates, hidden, cell, restart[..., None])
+        restart = jnp.asarray(restart).at[0].set(True)[..., None]
+        return _unroll(self.hidden_weight, gates, hidden, cell, restart)
 
 
 class LstmStack(eqx.Module):
@@ -69,41 +68,48 @@ def starting_from(state: Arrays, restart: Array) -> tuple[Arrays, Array]:
 
 
 def _gate(gates: Array, cell: Array) -> tuple[Array, Array]:
-    width = cell.shape[-1]
-    enter, forget, new, leave = (gates[..., i * width : (i + 1) * width] for i in range(4))
+    enter, forget, new, leave = jnp.split(gates, 4, axis=-1)
     cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(enter) * jnp.tanh(new)
     return jax.nn.sigmoid(leave) * jnp.tanh(cell), cell
-
-
-def _scan(
-    weight: Array, gates: Array, hidden: Array, cell: Array, restart: Array
-) -> tuple[Array, Array]:
-    def step(state: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple:
-        gates, hidden, cell, restart = inputs
-        hidden, cell = jnp.where(restart, hidden, state[0]), jnp.where(restart, cell, state[1])
-        after = _gate(gates + hidden @ weight, cell)
-        return after, after
-
-    return jax.lax.scan(step, (hidden[0], cell[0]), (gates, hidden, cell, restart))[1]
-
-
-# Left to itself, JAX adds one outer product to the weight's gradient at every step, and moving
-# that matrix through memory is most of the cost. One product over all steps gives the same sum.
-_unroll = jax.custom_vjp(_scan)
 
 
 def _unroll_forward(
     weight: Array, gates: Array, hidden: Array, cell: Array, restart: Array
 ) -> tuple:
-    after, pull = jax.vjp(functools.partial(_scan, weight, restart=restart), gates, hidden, cell)
-    before = jnp.where(restart, hidden, jnp.concatenate([hidden[:1], after[0][:-1]]))
-    return after, (pull, before)
+    def step(state: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple:
+        gates, hidden, cell, restart = inputs
+        hidden, cell = jnp.where(restart, hidden, state[0]), jnp.where(restart, cell, state[1])
+        gates += hidden @ weight
+        after = _gate(gates, cell)
+        return after, (after, gates)
+
+    _, (after, gates) = jax.lax.scan(step, (hidden[0], cell[0]), (gates, hidden, cell, restart))
+    before = [jnp.where(restart, x, jnp.roll(y, 1, 0)) for x, y in zip((hidden, cell), after)]
+    return after, (weight, gates, *before, restart)
 
 
 def _unroll_backward(saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
-    pull, before = saved
-    gates, hidden, cell = pull(cotangents)
-    return jnp.einsum("lbh,lbg->hg", before, gates), gates, hidden, cell, None
+    """Left to itself, JAX keeps every intermediate value of every step, and adds one outer product
+    to the weight's gradient at each. Here the gates are kept, and one product gives the sum."""
+    weight, gates, hidden, cell, restart = saved
+
+    def step(later: tuple[Array, Array], inputs: tuple) -> tuple:
+        gates, cell, restart, own = inputs
+        gates, cell = jax.vjp(_gate, gates, cell)[1](jax.tree.map(jnp.add, own, later))
+        state = gates @ weight.T, cell
+        return tuple(jnp.where(restart, 0.0, x) for x in state), (gates, state)
+
+    none = jnp.zeros_like(cell[0])
+    _, (gates, state) = jax.lax.scan(
+        step, (none, none), (gates, cell, restart, cotangents), reverse=True
+    )
+    given = (jnp.where(restart, x, 0.0) for x in state)
+    return jnp.einsum("lbh,lbg->hg", hidden, gates), gates, *given, None
+
+
+@jax.custom_vjp
+def _unroll(*arguments: Array) -> tuple[Array, Array]:
+    return _unroll_forward(*arguments)[0]
 
 
 _unroll.defvjp(_unroll_forward, _unroll_backward)

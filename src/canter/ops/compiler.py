@@ -2,14 +2,16 @@
 
 import functools
 import os
+from typing import Any
 
 import jax
 
+Options = dict[str, Any] | None
 _WORTH_THREADS = 2**25
 
 
 @functools.cache
-def _known(**options: str) -> dict[str, str] | None:
+def _known(**options: Any) -> Options:
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
@@ -17,7 +19,7 @@ def _known(**options: str) -> dict[str, str] | None:
     return options
 
 
-def for_convolutions() -> dict[str, str] | None:
+def for_convolutions() -> Options:
     """The older kernels take about a third of the time, forward and for the weights' gradient."""
     kept = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
     return _known(xla_cpu_experimental_ynn_fusion_type=kept)
@@ -29,11 +31,12 @@ def cores() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
-def for_updates(size: int) -> dict[str, str] | None:
+def for_updates(size: int) -> Options:
     """Small operations cost less in a row, on the same buffers, than dealt out to threads.
 
     `size` is a minibatch's rows times the weights. The order changes no result.
     """
     if size >= _WORTH_THREADS and cores() > 1:
         return None
-    return _known(xla_cpu_scheduler_type="CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
+    in_a_row = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    return _known(xla_cpu_scheduler_type=in_a_row, xla_cpu_prefer_vector_width=512)

@@ -30,8 +30,9 @@ def _keep_freed_memory() -> None:
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
         trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**27)
-        mallopt(mmap_threshold, 2**25)
+        mallopt(trim_threshold, 2**29)
+        if not mallopt(mmap_threshold, 2**28):  # an older glibc allows no more than this:
+            mallopt(mmap_threshold, 2**25)
 
 
 def _cache_folder() -> Path | None:
