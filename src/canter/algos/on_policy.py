@@ -125,11 +125,8 @@ def plan(config: OnPolicyConfig, progress: Progress) -> Collect | Update | Done:
     return Done() if progress.spent else config.collect(progress)
 
 
-_LOGGED = ("learning_rate", "clip_range", "clip_range_vf")
-
-
 class OnPolicy:
-    """An `Algorithm`, assembled from a config and a loss."""
+    """A `Fusible` algorithm, assembled from a config and a loss."""
 
     def __init__(
         self,
@@ -143,6 +140,7 @@ class OnPolicy:
         self._optimiser = optimiser_for(config, policy)
         self.packings = [("", policy.packing)]
         self.learner = PolicyGradient(policy, self._optimiser, loss, devices, trained)
+        self.whole, self.outcome = self.learner.whole, self.learner.outcome
 
     def make_store(self, seed: int, shape: Shape) -> RolloutStore:
         return RolloutStore(seed)
@@ -167,12 +165,11 @@ class OnPolicy:
         params: Params,
         reward_scale: float | None,
     ) -> Outcome:
+        return self.learner.update(state, batch, self.numbers(progress, reward_scale))
+
+    def numbers(self, progress: Progress, reward_scale: float | None) -> dict[str, float]:
         numbers = self.config.hyperparameters(progress) | {"reward_scale": reward_scale}
-        hyper = {name: value for name, value in numbers.items() if value is not None}
-        outcome = self.learner.update(state, batch, hyper)
-        return outcome._replace(
-            metrics=lambda: outcome.metrics() | {k: hyper[k] for k in _LOGGED if k in hyper}
-        )
+        return {name: value for name, value in numbers.items() if value is not None}
 
 
 def assemble(

@@ -25,6 +25,7 @@ from canter.ops.devices import Devices, narrowed
 from canter.ops.returns import bootstrap_values, generalised_advantages
 
 _BLOCK = 256  # images encoded at once, which bounds the memory of their activations
+_LOGGED = ("learning_rate", "clip_range", "clip_range_vf")
 
 
 class Targets(NamedTuple):
@@ -80,7 +81,7 @@ class PolicyGradient:
         """`trained` has a flag for each weight, unless all are."""
         self._policy, self._optimiser, self._loss = policy, optimiser, loss
         self._devices, self._trained = devices, trained
-        self._whole = Bundled(self._update_whole)
+        self._whole = Bundled(self.whole)
         parts = policy.encode, self._prepare, self._step, self._finish
         options = compiler.for_convolutions() if policy.heavy else None
         self._encode, *self._parts = (jax.jit(part, compiler_options=options) for part in parts)
@@ -91,22 +92,28 @@ class PolicyGradient:
         if count == 0:
             return Outcome(state, None, 0, 0, dict)
         run = self._update_in_parts if self._policy.heavy else self._whole
-        state, summary, terms = run({"count": count, **hyper}, state, (chunk, indices))
+        found = run({"count": count, **hyper}, state, (chunk, indices))
+        return self.outcome(found, hyper, rollout.epochs, count)
+
+    def outcome(self, found: tuple, hyper: Hyper, epochs: int, count: int) -> Outcome:
+        """From what `whole` returned for so many epochs and minibatches."""
+        state, summary, terms = found
         finite, seen, stopped, explained, std = np.asarray(summary).tolist()
         seen = int(seen)
 
         def metrics() -> dict[str, float]:
             found = dict(zip(self._term_names(hyper), np.asarray(terms)[:seen].mean(0).tolist()))
-            return found | {"explained_variance": explained} | ({"std": std} if std >= 0 else {})
+            found |= {"explained_variance": explained} | ({"std": std} if std >= 0 else {})
+            return found | {name: hyper[name] for name in _LOGGED if name in hyper}
 
         fault = None if finite else first_fault(self._term_names(hyper), np.asarray(terms))
-        epochs = -(-seen * rollout.epochs // count)
-        return Outcome(state, fault, epochs, seen - int(stopped), metrics)
+        return Outcome(state, fault, -(-seen * epochs // count), seen - int(stopped), metrics)
 
     def _term_names(self, hyper: Hyper) -> list[str]:
         return _term_names(self._loss, tuple(name for name in hyper if name != "count"))
 
-    def _update_whole(self, hyper: Hyper, state: LearnerState, data: tuple[Chunk, Array]) -> tuple:
+    def whole(self, hyper: Hyper, state: LearnerState, data: tuple[Chunk, Array]) -> tuple:
+        """Pure: the state, a summary that starts with whether all was finite, and the terms."""
         chunk, indices = data
         features = self._policy.encode(chunk.params, _merge_axes(chunk.observation.leaves))
         final = self._policy.encode(chunk.params, _merge_axes(chunk.final))

@@ -25,6 +25,7 @@ from canter.api.model import ALGORITHMS, Model
 from canter.api.offline import AdvantageModel, CloningModel
 from canter.api.partner_model import PartnerModel
 from canter.api.saving import SavedModel
+from canter.run.fusing import FusingTrainer
 
 SB3_HEAD = (
     "learning_rate buffer_size learning_starts batch_size tau gamma train_freq gradient_steps"
@@ -53,7 +54,7 @@ class PPO(OnPolicyModel):
         f"rollout_buffer_class rollout_buffer_kwargs target_kl {SB3_TAIL}",
     )
     _assemble = staticmethod(ppo.assemble)
-    _log_interval = 1
+    _log_interval, _loop = 1, FusingTrainer
 
 
 @register
@@ -68,7 +69,7 @@ class A2C(OnPolicyModel):
         f"normalize_advantage {SB3_TAIL}",
     )
     _assemble = staticmethod(a2c.assemble)
-    _log_interval = 100
+    _log_interval, _loop = 100, FusingTrainer
 
 
 @register

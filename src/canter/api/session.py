@@ -149,6 +149,7 @@ class Session:
         callback, trainer, signal = self._callback, self._trainer, self._signal
         timed, seconds = self.options.max_seconds, self._watch.seconds
         self._set_alarm()
+        self._allow_span()
         for event in self.cleanup.enter_context(contextlib.closing(trainer.run(self._watch))):
             if event is Event.UPDATED:
                 goes = self._replay_steps()
@@ -200,7 +201,7 @@ class Session:
     def _updated(self) -> None:
         progress, model, interval = self._progress, self._model, self.options.log_interval
         self._count_episodes()
-        self._iterations += 1
+        self._iterations += self._watch.spanned
         if self._envs.traits.has_curriculum:
             with self.phases.timing("environment"):
                 self._envs.tell(1 - progress.remaining, model._episodes.mean_return())
@@ -210,6 +211,12 @@ class Session:
             self._next_log = _next_multiple(self._episodes, interval)
             model.logger._row_wanted = True
         self._periodic(updated=True)
+        self._allow_span()
+
+    def _allow_span(self) -> None:
+        """Until the next row of the log, no iteration needs to be heard of."""
+        every = self.options.log_interval
+        self._watch.may_span = every - self._iterations % every if every else sys.maxsize
 
     def _periodic(self, *, updated: bool) -> None:
         """Evaluate, log and save, if it is time."""

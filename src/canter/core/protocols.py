@@ -113,3 +113,22 @@ class Algorithm(Protocol):
         reward_scale: float | None,
     ) -> Outcome:
         """Pure. `params` has the observation statistics; `reward_scale` is None without any."""
+
+
+class Fusible(Algorithm, Protocol):
+    """It learns from each rollout in one update, which can be compiled together with the rollout.
+
+    Its config has `request()`, the update that follows every rollout.
+    """
+
+    def numbers(self, progress: Progress, reward_scale: float | None) -> dict[str, float]:
+        """The hyperparameters of the update at this point of the run."""
+
+    def whole(self, hyper: Any, state: LearnerState, data: tuple[Chunk, Any]) -> tuple:
+        """Pure. `hyper` has the numbers and the "count" of minibatches, whose indices `data` has.
+
+        Returns the state, a vector that begins with whether all was finite, and the loss's terms.
+        """
+
+    def outcome(self, found: tuple, hyper: Any, epochs: int, count: int) -> Outcome:
+        """From what `whole` returned."""

@@ -28,9 +28,13 @@ class RolloutStore:
         self._chunk = None
 
     def sample(self, request: Update) -> Rollout:
-        """Hand over the chunk, with an order in which each epoch meets each row once."""
+        """Hand over the chunk."""
         chunk, self._chunk = self._chunk, None
         assert chunk is not None
+        return self.deal(chunk, request)
+
+    def deal(self, chunk: Chunk, request: Update) -> Rollout:
+        """With an order in which each epoch meets each row once."""
         steps, rows = len(chunk.reward), chunk.reward.size
         size = min(request.batch_size or rows, rows)
         length = min(request.sequence_length or 1, size, steps)

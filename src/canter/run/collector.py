@@ -25,6 +25,8 @@ class Watch:
     def __init__(self) -> None:
         self.wake_at = math.inf  # from this step on, the loop yields after each one
         self.reads_infos = False
+        self.may_span = 1  # iterations that the next UPDATED may stand for
+        self.spanned = 1  # and those that the last one did
         self.seconds = {"environment": 0.0, "updating": 0.0}
 
 
@@ -171,8 +173,11 @@ class Collector:
         )
         for index, noise in enumerate(self._policy.noise):
             if noise.held != "episode":
-                count = job.steps if noise.held == "step" else -(-job.steps // self._hold)
+                count = self._draws(noise, job.steps)
                 self._noise[index] = noise.draw(self._generators, count, epsilon)
+
+    def _draws(self, noise: Noise, steps: int) -> int:
+        return steps if noise.held == "step" else -(-steps // self._hold)
 
     def _resized(self, steps: int, params: Params) -> Chunk:
         chunk = self._opened_at(steps, 0)

@@ -37,7 +37,8 @@ class Forward:
         read = {id(var) for equation in traced.eqns for var in equation.invars}
         others = traced.jaxpr.invars[self._bound - len(params.others) : self._bound]
         self._others_read = [id(var) in read for var in others]
-        self._cuts = _layer_ends(traced) if arrays[0].size > _LARGE else []
+        self.layer_ends = _layer_ends(traced)
+        self._cuts = self.layer_ends if arrays[0].size > _LARGE else []
         count, convolves = len(self._cuts) + 1, "conv_general_dilated" in operations(traced)
         self._jitted = jax.jit(
             lambda *x: whole(jax.numpy.concatenate(x[:count]), *x[count:]),

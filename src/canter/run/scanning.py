@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from canter.core.errors import NonFiniteError
-from canter.core.records import Arrays, Collect, Observation, Params, Progress, State
+from canter.core.records import Arrays, Chunk, Collect, Observation, Params, Progress, State
 from canter.envs.compiled import Compiled, decoded
 from canter.envs.values import all_true
+from canter.ops.devices import narrowed
 from canter.run.collector import Collector, Watch
 from canter.run.scripts import Script
 
@@ -39,7 +41,7 @@ class Scanner(Collector):
             if self._scanned:
                 self._begin(job, params)
                 envs.steps, started = progress.steps, time.perf_counter()
-                self._take_all(job.steps)
+                self._write(self.chunk, *self._scanned_chunk(job.steps))
                 watch.seconds["environment"] += time.perf_counter() - started
         if not self._scanned:
             yield from super().fill(job, params, progress, script, watch)
@@ -54,14 +56,25 @@ class Scanner(Collector):
                 yield
         self._open = False
 
-    def _take_all(self, steps: int) -> None:
-        envs, chunk = self._envs, self.chunk
-        seen = as_inputs(self._policy, tuple(x[0] for x in chunk.observation.leaves)).leaves
-        start = envs.state, self._state, seen, chunk.first[0]
-        given = chunk.params, envs.roots, np.uint32(envs.tick), start, tuple(self._noise)
-        (state, self._state, *_), found = self._scan(steps, self._hold, *given)
+    def _scanned_chunk(self, steps: int) -> tuple:
+        envs, noise = self._envs, tuple(self._noise)
+        given = self.chunk.params, envs.roots, np.uint32(envs.tick), self._start(), noise
+        return self._scan(self._shape(steps), *given)
+
+    def _shape(self, steps: int) -> tuple:
+        """What `_rollout` is compiled for."""
+        return steps, self._hold, tuple(self._compiled(self.chunk.params).layer_ends)
+
+    def _start(self) -> tuple:
+        """What a scan carries from step to step."""
+        seen = tuple(narrowed(x[0]) for x in self.chunk.observation.leaves)
+        return self._envs.state, self._state, seen, self.chunk.first[0]
+
+    def _write(self, chunk: Chunk, end: tuple, found: tuple) -> None:
+        """Check what `_rollout` returned, and write it into the chunk."""
+        envs, (state, memory, *_) = self._envs, end
         moved, action, extras, sound = jax.tree.map(np.asarray, found)
-        self._state = tuple(map(np.asarray, self._state))
+        self._state = tuple(map(np.asarray, memory))
         if not all_true(sound):
             first = int(sound.argmin())
             if first:  # the environment may have been the first to go wrong
@@ -77,36 +90,33 @@ class Scanner(Collector):
 
     @functools.cached_property
     def _scan(self) -> Any:
-        envs, policy = self._envs, self._policy
+        return jax.jit(self._rollout, static_argnums=0)
 
-        def scan(
-            steps: int, hold: int, params: Params, roots: Any, tick: Any, start: Any, noise: Any
-        ) -> Any:
-            def step(carried: tuple, t: Any) -> tuple:
-                state, memory, seen, first = carried
-                drawn = tuple(
-                    x[t if y.held == "step" else t // hold] for x, y in zip(noise, policy.noise)
-                )
-                raw, memory, extras = policy.act(params, memory, Observation(seen), first, drawn)
-                action = decoded(envs.actions, raw)
-                moved = envs.advance(roots, tick + t, state, action)
-                seen, ended = (
-                    as_inputs(policy, moved.after_reset).leaves,
-                    moved.terminated | moved.truncated,
-                )
-                return (moved.state, memory, seen, ended), (
-                    moved._replace(state=()),
-                    action,
-                    extras,
-                    raw,
-                )
+    def _rollout(
+        self, shape: tuple, params: Params, roots: Any, tick: Any, start: Any, noise: Any
+    ) -> tuple:
+        """Pure. What is carried on, and each step's outcome, action, extras and finiteness."""
+        envs, policy, (steps, hold, layer_ends) = self._envs, self._policy, shape
+        # Cut before the loop and joined in it, the layers are not copied out at every step.
+        layers = jnp.split(params.weights, layer_ends)
 
-            scanned: Any = jax.lax.scan(step, start, np.arange(steps, dtype=np.uint32))
-            end, (*found, raw) = scanned
-            sound = [jax.numpy.isfinite(x).reshape(steps, -1).all(1) for x in raw]
-            return end, (*found, functools.reduce(jax.numpy.logical_and, sound))
+        def step(carried: tuple, t: Any) -> tuple:
+            state, memory, seen, first = carried
+            drawn = tuple(
+                x[t if y.held == "step" else t // hold] for x, y in zip(noise, policy.noise)
+            )
+            joined = params._replace(weights=jnp.concatenate(layers))
+            raw, memory, extras = policy.act(joined, memory, as_inputs(policy, seen), first, drawn)
+            action = decoded(envs.actions, raw)
+            moved = envs.advance(roots, tick + t, state, action)
+            seen = tuple(x.astype(y.dtype) for x, y in zip(moved.after_reset, seen))
+            carried = moved.state, memory, seen, moved.terminated | moved.truncated
+            return carried, (moved._replace(state=()), action, extras, raw)
 
-        return jax.jit(scan, static_argnums=(0, 1))
+        scanned: Any = jax.lax.scan(step, start, np.arange(steps, dtype=np.uint32))
+        end, (*found, raw) = scanned
+        sound = [jnp.isfinite(x).reshape(steps, -1).all(1) for x in raw]
+        return end, (*found, functools.reduce(jnp.logical_and, sound))
 
     def get_state(self) -> State:
         return super().get_state() | {"scanned": self._scanned}

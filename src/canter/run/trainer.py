@@ -83,6 +83,10 @@ class Trainer:
     def optimiser(self, arrays: Arrays) -> None:
         self._optimiser = self._put(tuple(arrays))
 
+    @property
+    def learner(self) -> LearnerState:
+        return LearnerState(self.weights, self.optimiser)
+
     def _put(self, tree: Any) -> Any:
         return jax.device_put(tree, self.devices.everywhere)
 
@@ -143,13 +147,16 @@ class Trainer:
         policy = self.algorithm.behaviour
         compile_ = functools.partial(Forward, policy.act, device=self.device)
         if isinstance(envs, Envs):
-            kind = Scanner if isinstance(envs, Compiled) and self._can_scan() else Collector
+            kind = self._scanner() if isinstance(envs, Compiled) and self._can_scan() else Collector
             return kind(envs, policy, self.seed, (starts,), compile_)
         return self._gatherer(envs, policy, self.seed, (starts,), compile_, self.params)
 
     def _can_scan(self) -> bool:
         """On a CPU, convolutions are slow inside a compiled loop."""
         return self.device.platform != "cpu" or not self.algorithm.policy.heavy  # type: ignore[attr-defined]
+
+    def _scanner(self) -> Callable[..., Scanner]:
+        return Scanner
 
     def _gatherer(self, *arguments: Any) -> Gatherer:
         return Gatherer(*arguments)
@@ -160,6 +167,13 @@ class Trainer:
     def _sample(self, request: Update) -> Any:
         # Statistics change with every update, so none could be worked out ahead.
         return self.store.sample(request._replace(ahead=None) if self.normaliser else request)
+
+    def _updater(self) -> Callable[..., Outcome]:
+        return self.algorithm.update
+
+    def _at_once(self, job: Collect, watch: Watch) -> bool:
+        """Run whole iterations with no event between, if this loop can. Returns whether it did."""
+        return False
 
     def _learn(self, update: Callable[[], Outcome], request: Update) -> Outcome:
         return update()
@@ -177,7 +191,9 @@ class Trainer:
         try:
             while True:
                 command = plan(progress)
-                if isinstance(command, Collect):
+                if isinstance(command, Collect) and self._at_once(command, watch):
+                    yield Event.UPDATED
+                elif isinstance(command, Collect):
                     if not progress.collecting and progress.steps >= watch.wake_at:
                         yield Event.COLLECTING
                         command = plan(progress)  # the listener may have changed a setting
@@ -251,10 +267,9 @@ class Trainer:
     def _update(self, request: Update) -> None:
         progress, normaliser, weights = self.progress, self.normaliser, self.weights
         if request.minibatches and (batch := self._sample(request)) is not None:
-            state = LearnerState(weights, self.optimiser)
             reward_scale = normaliser.reward_scale if normaliser else None
-            given = state, batch, progress, self.params, reward_scale
-            outcome = self._learn(functools.partial(self.algorithm.update, *given), request)
+            given = self.learner, batch, progress, self.params, reward_scale
+            outcome = self._learn(functools.partial(self._updater(), *given), request)
             weights = self._accept(outcome)
             if outcome.errors is not None:
                 self.store.feedback(batch, outcome.errors)

@@ -1,0 +1,90 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import canter
+from canter import CanterError
+from canter.run.fusing import FusingTrainer
+from canter.run.program import Program
+from canter.run.scanning import Scanner
+from tests.environments import box
+from tests.envs.test_compiled import LIMIT, Walk
+from tests.models import same_weights, small, stop_at, weights
+
+pytestmark = pytest.mark.slow
+
+
+class Glide(Walk):
+    action_space = box(1, low=0, high=2)
+
+    def transition(self, state, action, rng, params=None):
+        return super().transition(state, action[0], rng)
+
+    def reward(self, state, action, next_state, rng, params=None):
+        return action[0] - 1
+
+
+CASES = {
+    "A2C": (Walk, "A2C", None, {"n_steps": 3, "learning_rate": "lin_1e-2"}),
+    "gSDE": (Glide, "PPO", None, {"use_sde": True, "sde_sample_freq": 3, "target_kl": 1e-4}),
+    "LSTM": (Walk, "PPO", "MlpLstmPolicy", {"policy_kwargs": {"lstm_hidden_size": 4}}),
+}
+
+
+@pytest.fixture
+def spans(monkeypatch):
+    """The iterations that each call of a program was given."""
+    counts, iterate = [], Program.iterate
+    monkeypatch.setattr(
+        Program, "iterate", lambda own, count, *x: counts.append(count) or iterate(own, count, *x)
+    )
+    return counts
+
+
+def train(case, callback=None, **more):
+    env, algorithm, policy, settings = CASES[case]
+    rows = []
+    more |= {"n_envs": 2, "loggers": [lambda row, _: rows.append(row)], **LIMIT, **settings}
+    model = small(env, algorithm, policy, **more).learn(190, callback, log_interval=4)
+    return model, [{k: x for k, x in row.items() if "time/" not in k} for row in rows]
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.further("LSTM")
+def test_many_iterations_in_a_call_do_what_separate_calls_do(case, spans, monkeypatch):
+    fused, rows = train(case)
+    assert max(spans) == 4 and sum(spans) == fused._trainer.progress.iterations
+    spans.clear()
+    watched, watched_rows = train(case, stop_at(-1))
+    assert not spans and same_weights(fused, watched) and rows == watched_rows
+    assert fused._trainer.progress == watched._trainer.progress
+    assert fused.ep_info_buffer == watched.ep_info_buffer
+
+    monkeypatch.setattr(FusingTrainer, "_scanner", lambda _: Scanner)
+    apart, apart_rows = train(case)
+    np.testing.assert_allclose(weights(fused), weights(apart), atol=1e-4)
+    assert rows == [pytest.approx(row, rel=1e-2, abs=1e-4) for row in apart_rows]
+
+
+def test_a_stop_inside_a_rollout_resumes_exactly(spans):
+    settings = {"n_envs": 2, "n_steps": 3, **LIMIT}
+    whole = small(Walk, "A2C", **settings).learn(96)
+    small(Walk, "A2C", run_dir="run", checkpoint_freq=20, **settings).learn(96, stop_at(26))
+    spans.clear()
+    resumed = canter.resume("run", Walk, callback=None)
+    assert max(spans) > 1 and same_weights(whole, resumed)
+    assert whole.ep_info_buffer == resumed.ep_info_buffer
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"), [(jnp.nan, "at step 8 .*reward"), (1e38, "update at step 9;")]
+)
+def test_a_fault_keeps_the_iterations_before_it(reward, message):
+    def late(state, *_):
+        return jnp.where(state["time"] == 7, reward, 1.0)
+
+    env = Walk({"reward": late, "terminal": lambda *_: False})
+    model = small(env, "A2C", n_steps=3)
+    with pytest.raises(CanterError, match=message):
+        model.learn(30)
+    assert same_weights(model, small(env, "A2C", n_steps=3).learn(6))
