@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from canter.algos.bundle import Hyper
@@ -62,3 +63,19 @@ class Descent:
 
     def state(self) -> LearnerState:
         return LearnerState(tuple(self.weights.values()), sum(self._moments.values(), ()))
+
+
+def repeat(step: Callable[..., tuple], state: LearnerState, count: Array, most: int) -> tuple:
+    """Call `step(index, state)` `count` times, of `most`. It returns the state and some arrays.
+
+    Returns the last state, and a table of each of the arrays, with NaN in the rows not reached.
+    """
+    traced_once = jax.jit(step, inline=True)
+
+    def body(index: Array, carried: tuple) -> tuple:
+        state, *rows = traced_once(index, carried[0])
+        return state, *(table.at[index].set(row) for table, row in zip(carried[1:], rows))
+
+    shapes = traced_once.eval_shape(jnp.int32(0), state)[1:]
+    tables = (jnp.full((most, *x.shape), jnp.nan) for x in shapes)
+    return jax.lax.fori_loop(jnp.int32(0), count.astype(jnp.int32), body, (state, *tables))

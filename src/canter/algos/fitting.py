@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from canter.algos.bundle import Bundled, Hyper
-from canter.algos.descent import Descent
+from canter.algos.descent import Descent, repeat
 from canter.algos.policy_gradient import first_fault
 from canter.core.protocols import LearnerState, Outcome
 from canter.nets.optimisers import Optimiser
@@ -66,17 +66,4 @@ class Fitting:
         if "count" not in hyper:
             state, terms = step(0, state)
             return state, terms[None]
-
-        traced_once = jax.jit(step, inline=True)
-
-        def body(index: Array, carried: tuple) -> tuple:
-            state, terms = traced_once(index, carried[0])
-            return state, carried[1].at[index].set(terms)
-
-        shape = (
-            len(jax.tree.leaves(block)[0]),
-            *traced_once.eval_shape(jnp.int32(0), state)[1].shape,
-        )
-        return jax.lax.fori_loop(
-            jnp.int32(0), hyper["count"].astype(jnp.int32), body, (state, jnp.zeros(shape))
-        )
+        return repeat(step, state, hyper["count"], len(jax.tree.leaves(block)[0]))

@@ -14,7 +14,7 @@ from jax import Array
 
 from canter.algos.ahead import Ahead, merged
 from canter.algos.bundle import Bundled, Hyper
-from canter.algos.descent import Descent
+from canter.algos.descent import Descent, repeat
 from canter.core.protocols import LearnerState, Outcome
 from canter.core.records import (
     CLIP,
@@ -296,16 +296,7 @@ class OffPolicy:
         if "count" not in hyper:
             after, terms, errors = step(0, state)
         else:
-            traced_once = jax.jit(step, inline=True)
-
-            def body(index: Array, carried: tuple) -> tuple:
-                state, terms, errors = traced_once(index, carried[0])
-                return state, carried[1].at[index].set(terms), carried[2].at[index].set(errors)
-
-            shapes = traced_once.eval_shape(jnp.int32(0), state)[1:]
-            tables = [jnp.full((len(batches.reward), *x.shape), jnp.nan) for x in shapes]
-            count = hyper["count"].astype(jnp.int32)
-            after, terms, errors = jax.lax.fori_loop(jnp.int32(0), count, body, (state, *tables))
+            after, terms, errors = repeat(step, state, hyper["count"], len(batches.reward))
             terms = jnp.nanmean(terms, axis=0)
 
         changed = jax.tree.map(lambda old, new: None if new is old else new, state, after)
