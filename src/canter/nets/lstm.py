@@ -83,6 +83,7 @@ def _unroll_forward(
         after = _gate(gates, cell)
         return after, (after, gates)
 
+    after: Arrays
     _, (after, gates) = jax.lax.scan(step, (hidden[0], cell[0]), (gates, hidden, cell, restart))
     before = [jnp.where(restart, x, jnp.roll(y, 1, 0)) for x, y in zip((hidden, cell), after)]
     return after, (weight, gates, *before, restart)
@@ -100,6 +101,7 @@ def _unroll_backward(saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
         return tuple(jnp.where(restart, 0.0, x) for x in state), (gates, state)
 
     none = jnp.zeros_like(cell[0])
+    state: Arrays
     _, (gates, state) = jax.lax.scan(
         step, (none, none), (gates, cell, restart, cotangents), reverse=True
     )

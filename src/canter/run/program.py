@@ -93,11 +93,11 @@ class Program:
     def collect(self, params: Params, collecting: Collecting) -> Ran:
         state, _, learning, chunk = self._idle
         given = state, self._padded(collecting), learning, chunk
-        return self._compiled(np.int32([1, True, False]), params, *given)
+        return self._compiled(np.array([1, True, False], np.int32), params, *given)
 
     def learn(self, state: LearnerState, learning: Learning, chunk: Chunk) -> Ran:
         given = state, self._idle[1], self._padded(learning), _for_learning(chunk)
-        return self._compiled(np.int32([1, False, True]), chunk.params, *given)
+        return self._compiled(np.array([1, False, True], np.int32), chunk.params, *given)
 
     def iterate(
         self,
@@ -108,7 +108,7 @@ class Program:
         learning: Learning,
     ) -> Ran:
         given = state, self._padded(collecting), self._padded(learning), self._idle[3]
-        return self._compiled(np.int32([count, True, True]), params, *given)
+        return self._compiled(np.array([count, True, True], np.int32), params, *given)
 
     def _padded(self, given: Any) -> Any:
         def table(rows: np.ndarray) -> np.ndarray:
@@ -131,6 +131,7 @@ class Program:
         learning: Learning,
         given: Chunk,
     ) -> Ran:
+        """`orders` are the iterations, whether each collects, and whether each learns."""
         count, collects, learns = orders
         length = self._length
 
