@@ -32,7 +32,7 @@ def make_canter(case):
 
 def make_peer(library, case, seed=0):
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
     settings = {name: _schedule(value) for name, value in case["settings"].items()}
     if policy_of(case) == "CnnPolicy":
@@ -43,6 +43,8 @@ def make_peer(library, case, seed=0):
     else:
         kind = SubprocVecEnv if case.get("subprocesses") else None
         env = make_vec_env(case["env"], case["n_envs"], vec_env_cls=kind)
+    if settings.pop("normalize", False):
+        env = VecNormalize(env)
     cls = getattr(library, case["algorithm"])
     return cls(policy_of(case), env, seed=seed, device=case.get("device", "cpu"), **settings)
 

@@ -170,13 +170,13 @@ def test_no_setting_is_ignored(change):
 
 
 def test_a_preset_fills_in_what_the_user_leaves_out():
-    model = canter.PPO("MlpPolicy", "CartPole-v1", preset="auto", gamma=0.99)
-    assert (model.preset, model.n_envs, model.n_steps, model.gamma) == ("CartPole-v1", 8, 32, 0.99)
+    model = canter.PPO("MlpPolicy", "CartPole-v1", preset="auto", n_epochs=2)
+    assert (model.preset, model.n_envs, model.n_steps, model.n_epochs) == ("CartPole-v1", 4, 64, 2)
 
 
 @pytest.mark.parametrize(
     ("env", "message"),
-    [("Acrobot-v1", "no preset"), (gymnasium.make("CartPole-v1"), "tuned for 8")],
+    [("Acrobot-v1", "no preset"), (gymnasium.make("CartPole-v1"), "tuned for 4")],
 )
 def test_a_preset_that_cannot_apply_says_so(env, message):
     with pytest.warns(canter.CanterWarning, match=message):

@@ -71,7 +71,7 @@ def test_no_seed_starts_if_a_later_ones_folder_is_taken(canter):
 def test_set_beats_the_preset(canter):
     canter("train", "ppo", "CartPole-v1", "--steps", "3e2", "--run-dir", "1e3", "--set", "gamma=.5")
     settings = json.loads(Path("1e3/config.json").read_text())["settings"]
-    assert (settings["gamma"], settings["n_envs"], settings["preset"]) == (0.5, 8, "CartPole-v1")
+    assert (settings["gamma"], settings["n_envs"], settings["preset"]) == (0.5, 4, "CartPole-v1")
 
 
 @pytest.mark.parametrize(

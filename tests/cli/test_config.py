@@ -99,7 +99,7 @@ def test_set_beats_the_file_which_beats_the_preset(canter):
     sets = "--set", "n_epochs=1", "--set", "policy_kwargs.optimizer_kwargs.weight_decay=0.2"
     assert canter("train", "--config", "c.yaml", "--steps", "256", "--seed", "5", *sets)[0] == 0
     model = load("r")
-    assert (model.seed, model.n_epochs, model.gamma, model.n_envs) == (5, 1, 0.5, 8)
+    assert (model.seed, model.n_epochs, model.gamma, model.n_envs) == (5, 1, 0.5, 4)
     optimiser = {"eps": 0.1, "weight_decay": 0.2}
     assert model.policy_kwargs == {"net_arch": [4], "optimizer_kwargs": optimiser}
 
