@@ -1,9 +1,11 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import canter
 from canter import CanterError
+from canter.common.callbacks import BaseCallback
 from canter.run.fusing import FusingTrainer
 from canter.run.program import Program
 from canter.run.scanning import Scanner
@@ -88,3 +90,51 @@ def test_a_fault_keeps_the_iterations_before_it(reward, message):
     with pytest.raises(CanterError, match=message):
         model.learn(30)
     assert same_weights(model, small(env, "A2C", n_steps=3).learn(6))
+
+
+def test_a_fault_that_leaves_the_loss_finite_keeps_the_iterations_before_it():
+    class Counting(Walk):
+        observation_space, goal = spaces.Discrete(8), np.inf
+
+        def observation(self, state, rng, params=None):
+            return jnp.asarray(state["time"])
+
+    model = small(Counting, "A2C", n_steps=3)
+    with pytest.raises(CanterError, match="at step 8 "):
+        model.learn(30)
+    assert same_weights(model, small(Counting, "A2C", n_steps=3).learn(6))
+
+
+def test_a_save_between_a_rollout_and_its_update_resumes_exactly():
+    class Saver(BaseCallback):
+        def _on_step(self):
+            return True
+
+        def _on_rollout_end(self):
+            if self.num_timesteps == 12:
+                self.model.save("model")
+
+    whole = small(Walk, "A2C", n_envs=2, n_steps=3, **LIMIT).learn(30, Saver())
+    loaded = canter.load("model", env=Walk).learn(18, reset_num_timesteps=False)
+    assert same_weights(whole, loaded)
+
+
+def test_a_function_is_asked_for_its_value_when_the_update_is_due():
+    def rate(_):
+        return 1e-2 if models and models[0].num_timesteps < 9 else 0.0
+
+    models = []
+    models.append(small(Walk, "A2C", n_steps=3, learning_rate=rate))
+    expected = small(Walk, "A2C", n_steps=3, learning_rate=1e-2).learn(6)
+    assert same_weights(models[0].learn(30), expected)
+
+
+def test_large_observations_take_fewer_iterations_to_a_call(spans):
+    class Wide(Walk):
+        observation_space = box(2000)
+
+        def observation(self, state, rng, params=None):
+            return jnp.full(2000, state["place"])
+
+    small(Wide, "A2C", n_steps=3).learn(30)
+    assert spans == [2] * 5

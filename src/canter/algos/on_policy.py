@@ -1,6 +1,8 @@
 """What the actor-critics share: most settings, and the plan "collect a rollout, then learn"."""
 
 import abc
+import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,7 @@ from canter.core import seeds
 from canter.core.errors import SettingError
 from canter.core.protocols import LearnerState, Outcome
 from canter.core.records import Arrays, Collect, Done, Params, Progress, Rollout, Update
-from canter.core.schedules import Schedule, schedule, value_at
+from canter.core.schedules import Schedule, foreseeable, schedule, value_at
 from canter.core.settings import flag, real, setting, whole
 from canter.core.spaces import Layout
 from canter.data.ring import Shape
@@ -83,6 +85,11 @@ class OnPolicyConfig(fields.Config, abc.ABC):
             "max_grad_norm": self.max_grad_norm,
             "normalize_advantage": self.normalize_advantage or None,
         }
+
+    @functools.cached_property
+    def foreseeable(self) -> bool:
+        """Whether the numbers of later updates can be worked out now."""
+        return all(foreseeable(getattr(self, x.name)) for x in dataclasses.fields(self))
 
     def collect(self, progress: Progress) -> Collect:
         return Collect(self.n_steps, self.sde_sample_freq)

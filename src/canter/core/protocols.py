@@ -118,7 +118,7 @@ class Algorithm(Protocol):
 class Fusible(Algorithm, Protocol):
     """It learns from each rollout in one update, which can be compiled together with the rollout.
 
-    Its config has `request()`, the update that follows every rollout.
+    Its config has `request()`, the update that follows every rollout, and `foreseeable`.
     """
 
     def numbers(self, progress: Progress, reward_scale: float | None) -> dict[str, float]:

@@ -56,6 +56,11 @@ class TableSchedule:
         return float(np.interp(progress_remaining, grid, self.values))
 
 
+def foreseeable(setting: Any) -> bool:
+    """Whether its values can be asked for early. A user's function may read more than progress."""
+    return not callable(setting) or type(setting) in (LinearSchedule, TableSchedule)
+
+
 def schedule(constant: Check) -> Check:
     """A number that passes `constant`, a function, or "lin_X" for a fall from X to zero."""
 

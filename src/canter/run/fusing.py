@@ -1,5 +1,6 @@
 """PPO's and A2C's loop. In a JAX environment, iterations that nobody watches take one call."""
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -9,11 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from canter.core.errors import CanterError
 from canter.core.protocols import Fusible, LearnerState, Outcome
 from canter.core.records import Chunk, Collect, Params, Progress, Rollout, Update
 from canter.data.rollouts import RolloutStore
 from canter.run.collector import Watch
-from canter.run.program import Collecting, Learning, Program, capacity
+from canter.run.program import Collecting, Learning, Program, Ran
 from canter.run.scanning import Scanner
 from canter.run.trainer import Trainer
 
@@ -36,7 +38,7 @@ class Fuser(Scanner):
             ]
             learning = Learning.of([numbers], [RolloutStore(0).deal(chunk, request).indices])
             example = trainer.params, trainer.learner, self._collecting(noise), learning, chunk
-            rollout = functools.partial(self._rollout, self._shape(steps))
+            rollout = functools.partial(self._rollout, self._shape(steps, trainer.params))
             self._programs[key] = Program(
                 rollout, self._algorithm.whole, list(numbers), example, trainer.device
             )
@@ -45,10 +47,15 @@ class Fuser(Scanner):
     def _collecting(self, noise: Sequence[np.ndarray]) -> Collecting:
         return Collecting(self._envs.roots, np.uint32(self._envs.tick), self._start(), tuple(noise))
 
+    def _numbers(self, rollouts: int) -> dict[str, float]:
+        """Those of the update that is so many rollouts away."""
+        progress = self._trainer.progress
+        steps = progress.steps + rollouts * self.chunk.reward.size
+        return self._algorithm.numbers(dataclasses.replace(progress, steps=steps), None)
+
     def _scanned_chunk(self, steps: int) -> tuple:
-        algorithm, chunk = self._algorithm, self.chunk
-        numbers = algorithm.numbers(self._trainer.progress, None)
-        program = self._program(chunk, numbers, algorithm.config.request())
+        chunk = self.chunk
+        program = self._program(chunk, self._numbers(1), self._algorithm.config.request())
         ran = program.collect(chunk.params, self._collecting([x[None] for x in self._noise]))
         return ran.end, jax.tree.map(lambda x: np.asarray(x)[0], ran.steps)
 
@@ -63,28 +70,38 @@ class Fuser(Scanner):
         found = ran.state, *(np.asarray(x)[0] for x in ran.reports)
         return algorithm.outcome(found, numbers, epochs, len(indices))
 
-    def iterate(self, job: Collect, count: int) -> Iterator[Outcome]:
-        """Take so many rollouts and updates. Every outcome has the last good update's state."""
-        algorithm, trainer, progress = self._algorithm, self._trainer, self._trainer.progress
-        rows, request = job.steps * self._envs.count, algorithm.config.request()
-        numbers = [
-            algorithm.numbers(dataclasses.replace(progress, steps=progress.steps + rows * i), None)
-            for i in range(1, count + 1)
-        ]
+    def iterate(self, job: Collect, most: int) -> Iterator[Outcome]:
+        """Take up to so many rollouts and updates. An outcome may have a later one's state."""
+        algorithm, trainer = self._algorithm, self._trainer
+        request = algorithm.config.request()
         self._begin(job, trainer.params)
+        numbers = [self._numbers(1)]
         program = self._program(self.chunk, numbers[0], request)
+        count = min(most, program.capacity)
+        numbers += map(self._numbers, range(2, count + 1))
         indices = [trainer.store.deal(self.chunk, request).indices for _ in range(count)]
         collecting, learning = self._collecting(self._more(count)), Learning.of(numbers, indices)
-        ran = program.iterate(count, trainer.params, collecting, trainer.learner, learning)
-        done, steps, (summaries, terms) = jax.tree.map(
-            np.asarray, (ran.iterations, ran.steps, ran.reports)
-        )
-        good = int(done - 1 + summaries[done - 1, 0])
-        for part in filter(None, (range(good), range(good, done))):
+        given = trainer.params, collecting, trainer.learner, learning
+
+        def outcomes(ran: Ran, part: range) -> list[Outcome]:
+            steps, (summaries, terms) = jax.tree.map(np.asarray, (ran.steps, ran.reports))
             self._take(ran.end, steps, part)
-            for i in part:
-                found = ran.state, summaries[i], terms[i]
-                yield algorithm.outcome(found, numbers[i], request.epochs, len(indices[i]))
+            return [
+                algorithm.outcome(
+                    (ran.state, summaries[i], terms[i]), numbers[i], request.epochs, len(indices[i])
+                )
+                for i in part
+            ]
+
+        ran, found = program.iterate(count, *given), None
+        if np.asarray(ran.reports[0])[:count, 0].all():
+            with contextlib.suppress(CanterError):
+                found = outcomes(ran, range(count))
+        if found:
+            yield from found
+            return
+        for i in range(count):  # to keep what was learnt before the fault, and then raise it
+            yield from outcomes(program.iterate(i + 1, *given), range(i, i + 1))
 
     def _more(self, count: int) -> list[np.ndarray]:
         """The noise of the rollout that has begun and of the next ones, as each would draw it."""
@@ -117,8 +134,8 @@ class FusingTrainer(Trainer):
     store: RolloutStore  # type: ignore[assignment]
 
     def _scanner(self) -> Callable[..., Scanner]:
-        """Running statistics are worked out on the host, between a rollout and its update."""
-        apart = self.normaliser or self.devices.count > 1
+        """The host works out running statistics, and cuts a heavy update to bound its memory."""
+        apart = self.normaliser or self.devices.count > 1 or self.algorithm.policy.heavy  # type: ignore[attr-defined]
         return Scanner if apart else functools.partial(Fuser, self)
 
     def _updater(self) -> Callable[..., Outcome]:
@@ -127,17 +144,17 @@ class FusingTrainer(Trainer):
     def _at_once(self, job: Collect, watch: Watch) -> bool:
         fuser, progress = self.collector, self.progress
         watch.spanned = 1
-        if not isinstance(fuser, Fuser) or progress.collecting:
+        if not (isinstance(fuser, Fuser) and self.algorithm.config.foreseeable):
             return False
         rows = job.steps * fuser.chunk.first.shape[1]
         left = -(-(progress.budget - progress.steps) // rows)
         unwatched = (min(watch.wake_at, progress.steps + left * rows) - progress.steps) // rows
-        if (count := int(min(unwatched, watch.may_span, capacity(rows)))) < 1:
+        if progress.collecting or (most := int(min(unwatched, watch.may_span))) < 1:
             return False
-        started = time.perf_counter()
-        for outcome in fuser.iterate(job, count):
+        started, before = time.perf_counter(), progress.iterations
+        for outcome in fuser.iterate(job, most):
             self._publish(self._accept(outcome))
             progress.iterations += 1
         watch.seconds["updating"] += time.perf_counter() - started
-        watch.spanned = count
+        watch.spanned = progress.iterations - before
         return True

@@ -16,7 +16,8 @@ from canter.core.records import Arrays, Chunk, Observation, Params
 from canter.ops import compiler
 from canter.ops.devices import narrowed
 
-_ROWS, _ITERATIONS = 4096, 100  # at most, in a call of several iterations
+# The most in a call of several iterations. A call of one pays for tables of that size too.
+_BYTES, _ITERATIONS = 2**17, 100
 
 
 class Collecting(NamedTuple):
@@ -36,17 +37,12 @@ class Learning(NamedTuple):
 
 
 class Ran(NamedTuple):
-    iterations: Any  # it stops after an update that is not finite, which changes no weight
+    iterations: Any
     acting: Any  # the weights for the next rollout
     state: LearnerState
     end: tuple
     steps: tuple  # [iteration, step, ...], as a rollout gives them
     reports: tuple  # [iteration, ...], as an update gives them after its state
-
-
-def capacity(rows: int) -> int:
-    """The iterations that one call can take. Every call pays for tables of that length."""
-    return min(max(_ROWS // rows, 1), _ITERATIONS)
 
 
 def _for_learning(chunk: Chunk) -> Chunk:
@@ -84,7 +80,10 @@ class Program:
         params, state, collecting, learning, chunk = example
         # Each is traced for its shapes and then for the program, and jit makes that one trace.
         self._rollout, self._whole, self._names = jax.jit(rollout), jax.jit(whole), names
-        self._length = capacity(chunk.reward.size)
+        noise = [x[0] for x in collecting.noise]
+        steps = jax.eval_shape(self._rollout, params, *collecting[:3], noise)[1]
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((steps, noise, learning)))
+        self.capacity = min(max(_BYTES // size, 1), _ITERATIONS)  # the iterations of a call
         unused = state, self._padded(collecting), self._padded(learning), _for_learning(chunk)
         self._idle = jax.device_put(jax.tree.map(np.zeros_like, unused), device)
         jitted = jax.jit(self._run, compiler_options=compiler.for_updates(0))
@@ -112,9 +111,9 @@ class Program:
 
     def _padded(self, given: Any) -> Any:
         def table(rows: np.ndarray) -> np.ndarray:
-            if len(rows) == self._length:
+            if len(rows) == self.capacity:
                 return rows
-            full = np.zeros((self._length, *rows.shape[1:]), rows.dtype)
+            full = np.zeros((self.capacity, *rows.shape[1:]), rows.dtype)
             full[: len(rows)] = rows
             return full
 
@@ -133,7 +132,7 @@ class Program:
     ) -> Ran:
         """`orders` are the iterations, whether each collects, and whether each learns."""
         count, collects, learns = orders
-        length = self._length
+        length = self.capacity
 
         def collect(ran: Ran) -> tuple:
             at = ran.iterations
@@ -163,9 +162,7 @@ class Program:
             tables = jax.tree.map(lambda x, y: x.at[at].set(y), ran[4:], (taken, tuple(report)))
             return Ran(at + 1, learnt.weights[0], learnt, end, *tables)
 
-        def goes_on(ran: Ran) -> Any:
-            at = ran.iterations
-            return (at < count) & ((at == 0) | (ran.reports[0][at - 1, 0] > 0))
-
         begun = begun._replace(steps=_zeros(steps, length), reports=_zeros(reports, length))
-        return jax.lax.while_loop(goes_on, iterate, begun) if length > 1 else iterate(begun)
+        if length == 1:
+            return iterate(begun)
+        return jax.lax.while_loop(lambda ran: ran.iterations < count, iterate, begun)

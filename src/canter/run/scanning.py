@@ -59,11 +59,11 @@ class Scanner(Collector):
     def _scanned_chunk(self, steps: int) -> tuple:
         envs, noise = self._envs, tuple(self._noise)
         given = self.chunk.params, envs.roots, np.uint32(envs.tick), self._start(), noise
-        return self._scan(self._shape(steps), *given)
+        return self._scan(self._shape(steps, self.chunk.params), *given)
 
-    def _shape(self, steps: int) -> tuple:
+    def _shape(self, steps: int, params: Params) -> tuple:
         """What `_rollout` is compiled for."""
-        return steps, self._hold, tuple(self._compiled(self.chunk.params).layer_ends)
+        return steps, self._hold, tuple(self._compiled(params).layer_ends)
 
     def _start(self) -> tuple:
         """What a scan carries from step to step."""
