@@ -34,9 +34,10 @@ def cores() -> int:
 def for_updates(size: int) -> Options:
     """Small operations cost less in a row, on the same buffers, than dealt out to threads.
 
-    `size` is a minibatch's rows times the weights. The order changes no result.
+    `size` is a minibatch's rows times the weights. The order changes no result, so it can depend on
+    the cores. The width of vectors changes the rounding, so it must not.
     """
-    if size >= _WORTH_THREADS and cores() > 1:
-        return None
-    in_a_row = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-    return _known(xla_cpu_scheduler_type=in_a_row, xla_cpu_prefer_vector_width=512)
+    in_a_row = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    if size < _WORTH_THREADS:
+        return _known(**in_a_row, xla_cpu_prefer_vector_width=512)
+    return _known(**in_a_row) if cores() == 1 else None
