@@ -86,6 +86,9 @@ def _imported(module: str) -> Any:
     try:
         return import_module(module)
     finally:
+        if not gc.get_freeze_count():  # what the program froze stays frozen
+            gc.freeze()
+            gc.unfreeze()  # into the oldest generation, with no pass over them on the way
         if collects:
             gc.enable()
 
