@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from mpe2 import simple_adversary_v3
 from pettingzoo.classic.tictactoe import tictactoe
+from pettingzoo.utils import BaseParallelWrapper, turn_based_aec_to_parallel
 
 import canter
 from benchmarks.soak import logged
@@ -372,6 +373,12 @@ def test_lockstep_is_refused_when_the_environment_comes_back_turn_based():
     small(simple_adversary_v3.parallel_env, "DQN", replay_mode="lockstep").save("team")
     with pytest.raises(canter.CanterError, match="parallel environment"):
         canter.load("team", simple_adversary_v3.env)
+
+
+@pytest.mark.parametrize("outer", [lambda env: env, BaseParallelWrapper])
+def test_turns_that_pose_as_parallel_steps_are_refused(outer):
+    with pytest.raises(canter.CanterError, match="Pass the turn-based environment itself"):
+        small(lambda: outer(turn_based_aec_to_parallel(tictactoe.env())))
 
 
 def test_other_agents_than_the_models_are_refused():

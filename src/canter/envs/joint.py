@@ -36,6 +36,13 @@ def is_script(value: Any) -> bool:
     return value == "random" if isinstance(value, str) else callable(value)
 
 
+def _hides_turns(env: Any) -> bool:
+    if type(env).__name__ == "turn_based_aec_to_parallel_wrapper":
+        return True
+    wraps = getattr(env, "unwrapped", env) is not env
+    return wraps and _hides_turns(getattr(env, "env", None))
+
+
 class _Frames(gymnasium.Env[Any, Any]):
     """One agent's observations, as something to stack."""
 
@@ -54,6 +61,12 @@ class Joint(gymnasium.Env[Any, Any]):
         self.spec = EnvSpec(re.sub(r"[^\w.-]", "_", str(name)))
         if not agents or not all(isinstance(agent, str | int) for agent in agents):
             raise EnvError(f"The possible_agents of {name} must be names, not {brief(agents)}.")
+        if _hides_turns(env):
+            raise EnvError(
+                f"{name} is inside turn_based_aec_to_parallel, which drops the actions of all "
+                "agents but one, and they would be learnt from as if played. Pass the turn-based "
+                "environment itself."
+            )
         own = {agent: env.observation_space(agent) for agent in agents}
         self._stacks = {
             x: FrameStack(_Frames(own[x]), frames or 1) for x in agents if (frames or 1) > 1
