@@ -5,6 +5,8 @@ It needs Linux, and a machine that is doing nothing else. docs/benchmarks.md giv
 
 import os
 import tempfile
+from math import inf
+from statistics import median
 
 from benchmarks import speed
 from benchmarks.records import run_cases, table
@@ -25,6 +27,7 @@ TASKS = {
     ),
 }
 LAUNCH = "first-update"
+PATIENCE = {"LunarLander-v3": {"patience": 180}}  # seconds; SB3's whole budget takes 20 minutes
 
 
 def run_task(name, results):
@@ -33,10 +36,8 @@ def run_task(name, results):
     cores = len(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as cache:
         for seed in SEEDS:
-            work = speed.case(algorithm, name, None, warm_up=0, **zoo) | {
-                "goal": goal,
-                "seed": seed,
-            }
+            work = speed.case(algorithm, name, None, warm_up=0, **zoo)
+            work |= {"goal": goal, "seed": seed, **PATIENCE.get(name, {})}
             # Small networks are faster in PyTorch on one thread, and SAC's on all.
             for library, threads in ("canter", cores), ("sb3", cores if algorithm == "SAC" else 1):
                 run = speed.measure(speed.job(library, work), threads, cache)
@@ -60,22 +61,25 @@ def run_launch(name, results):
 RUNNERS = {LAUNCH: run_launch, **dict.fromkeys(TASKS, run_task)}
 
 
+def time_taken(runs, library):
+    """The median time, with an unsolved run as endless, and as if solved when it stopped."""
+    runs = [x for x in runs if x["library"] == library]
+    most = median(x["seconds"] if x.get("solved", True) else inf for x in runs)
+    least = median(x["seconds"] for x in runs)
+    steps = f"{median(x['steps'] for x in runs):,.0f} steps"
+    text = f"{least:.1f} s, {steps}" if most == least else f"unsolved at {least:.1f} s, {steps}"
+    return least, most, text
+
+
 def report(cases):
+    """A run that ended unsolved counts against Canter's lead, whichever library's it was."""
     rows = []
     for name in filter(cases.__contains__, RUNNERS):
-        runs = [
-            x | {"seconds": x["seconds"] if x.get("solved", True) else float("inf")}
-            for x in cases[name]["runs"]
-        ]
-        seconds, steps = (
-            [speed.middle(runs, key, library=x) for x in ("canter", "sb3")]
-            for key in ("seconds", "steps")
-        )
+        _, ours, our_text = time_taken(cases[name]["runs"], "canter")
+        least, most, their_text = time_taken(cases[name]["runs"], "sb3")
         label = "the first update, second run" if name == LAUNCH else f"{name}, {TASKS[name][1]}"
-        cells = (f"{x:.1f} s, {y:,.0f} steps" for x, y in zip(seconds, steps))
-        rows.append(
-            [label, *cells, speed.verdict(seconds[1] / seconds[0], 1 if name == LAUNCH else 5)]
-        )
+        lead = speed.verdict(least / ours, 1 if name == LAUNCH else 5)
+        rows.append([label, our_text, their_text, lead if least == most else f"over {lead}"])
     return table(["from launch to", "Canter", "SB3", "Canter's lead"], rows)
 
 

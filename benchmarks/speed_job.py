@@ -105,6 +105,7 @@ def make_callback(library, case):
 
     class Watch(importlib.import_module(f"{package}.common.callbacks").BaseCallback):
         total, solved = 0.0, False
+        deadline = time.perf_counter() + case.get("patience", float("inf"))
 
         def _on_step(self):
             if "goal" not in case:
@@ -113,7 +114,8 @@ def make_callback(library, case):
             elif self.n_calls % 16 == 0:
                 recent = [episode["r"] for episode in self.model.ep_info_buffer][-20:]
                 self.solved = len(recent) == 20 and sum(recent) >= 20 * case["goal"]
-            return not self.solved
+                return not self.solved and time.perf_counter() < self.deadline
+            return True
 
     return Watch()
 
