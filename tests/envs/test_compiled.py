@@ -13,7 +13,9 @@ from gymnasium.experimental.functional import FuncEnv
 
 import canter
 from canter import CanterError
+from canter.common.callbacks import EvalCallback
 from canter.common.env_checker import check_env
+from canter.envs.compiled import Compiled
 from canter.run.scanning import Scanner
 from canter.run.trainer import Trainer
 from tests.environments import box
@@ -133,6 +135,52 @@ def test_a_resume_is_exact(algorithm, policy):
     small(Walk, algorithm, policy, run_dir="run", **settings).learn(96, lambda *_: next(calls) < 20)
     resumed = canter.resume("run", Walk, callback=None)
     assert same_weights(whole, resumed) and whole.ep_info_buffer == resumed.ep_info_buffer
+
+
+class Paid(Walk):
+    """Every episode is one step, and pays a number times an element of a table."""
+
+    goal = -1
+
+    def __init__(self):
+        super().__init__()
+        self.rate, self.table = 1.0, np.ones(2, np.float32)
+
+    def reward(self, state, action, next_state, rng, params=None):
+        return jax.nn.relu(self.rate * jnp.asarray(self.table)[action - 1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [("PPO", {}), ("DQN", {}), ("ES", {}), ("PPO", {"frame_stack": 2})],
+    ids=["fused", "scanned", "raced", "stepped"],
+)
+def test_a_changed_attribute_reaches_the_next_learn_and_evaluation(algorithm, settings):
+    model = small(env := Paid(), algorithm, **settings)
+    evaluation = EvalCallback(env, eval_freq=4, n_eval_episodes=1, verbose=0)
+
+    def rewards(**how):
+        model.learn(32, evaluation, **how)
+        return model.ep_info_buffer[-1]["r"], evaluation.last_mean_reward
+
+    assert rewards() == (1, 1)
+    env.rate = 2.0
+    assert rewards(reset_num_timesteps=False) == (2, 2)
+    env.table = np.full(2, 3, np.float32)
+    assert rewards() == (6, 6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
+def test_an_unchanged_environment_is_compiled_once(algorithm, monkeypatch):
+    traces, advance = [], Compiled.advance
+    monkeypatch.setattr(Compiled, "advance", lambda *given: traces.append(1) or advance(*given))
+    model = small(Paid(), algorithm).learn(32)
+    assert traces
+    traces.clear()
+    model.learn(32)
+    assert not traces
 
 
 @pytest.mark.slow

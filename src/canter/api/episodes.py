@@ -123,6 +123,7 @@ def play(model: Any, envs: Envs, how: Play) -> list[Episode]:
     owed = np.array([(how.episodes + slot) // envs.count for slot in range(envs.count)])
     cap, cut = how.cap or max(envs.traits.time_limit or 0, EPISODE_CAP), 0
     played: list[Episode] = []
+    envs.refresh()
     while owed.any():  # one slot of a vector cannot be reset alone, so a cut starts a new round
         path = (len(played),) if played else ()
         stream, slots = seeds.Stream.EVALUATION, range(envs.count)

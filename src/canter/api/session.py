@@ -94,6 +94,7 @@ class Session:
             progress.budget = progress.steps + options.total_timesteps
         model._algorithm.config.hyperparameters(progress)  # a bad schedule fails early
         self._locals["total_timesteps"] = progress.budget
+        self._envs.refresh()
         trainer.attach(self._envs, replay=model._run.replay_episodes)
         model._note_masks(self._envs)
         self._envs.finished.clear()  # any that a failed run left

@@ -1,5 +1,6 @@
 """A batch of copies of a JAX environment, stepped by one compiled call."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -51,8 +52,13 @@ class Compiled(Envs):
         self.roots, self.tick = root_keys([None] * count), 0  # tick: steps and resets of the batch
         self._infos: Any = {}  # [T, B] arrays, of the steps that `take` got
         self._row, self._start = 0, 0  # the last that was counted, and the chunk's row of the first
-        self._begin = jax.jit(lambda roots, tick: jax.vmap(pure.reset)(folded(roots[1], tick)))
-        self._advance = jax.jit(self.advance)
+
+    def _jitted(self, method: Callable[..., Any]) -> Any:
+        # JAX would answer for the same method from its own cache, and a partial is a new function.
+        return self.pure.kept(method, lambda: jax.jit(functools.partial(method)))
+
+    def _begin(self, roots: Any, tick: Any) -> tuple[Arrays, Arrays]:
+        return jax.vmap(self.pure.reset)(folded(roots[1], tick))
 
     def advance(self, roots: Any, tick: Any, state: Arrays, action: Arrays) -> Moved:
         """Pure. `after_reset` is the observation to act on next, and `state` belongs to it."""
@@ -62,7 +68,7 @@ class Compiled(Envs):
         ended = moved.terminated | moved.truncated
 
         def restarted() -> tuple[Arrays, Arrays]:
-            seen, fresh = jax.vmap(self.pure.reset)(folded(roots[1], tick + 1))
+            seen, fresh = self._begin(roots, tick + 1)
             return select(ended, seen, moved.seen), select(ended, fresh, moved.state)
 
         seen, state = jax.lax.cond(ended.any(), restarted, lambda: (moved.seen, moved.state))
@@ -70,13 +76,13 @@ class Compiled(Envs):
 
     def _reset(self, seeds: Sequence[int] | None) -> tuple[Arrays, Sequence[Mapping[str, Any]]]:
         self.roots, self.tick = (root_keys(seeds), 0) if seeds else (self.roots, self.tick + 1)
-        seen, self.state = self._begin(self.roots, np.uint32(self.tick))
+        seen, self.state = self._jitted(self._begin)(self.roots, np.uint32(self.tick))
         return tuple(x[0] for x in self._read([np.asarray(x)[None] for x in seen])), [
             {}
         ] * self.count
 
     def step(self, action: Arrays, chunk: Chunk, t: int) -> None:
-        moved = self._advance(self.roots, np.uint32(self.tick), self.state, action)
+        moved = self._jitted(self.advance)(self.roots, np.uint32(self.tick), self.state, action)
         self.take(
             jax.tree.map(lambda x: np.asarray(x)[None], moved._replace(state=())),
             moved.state,

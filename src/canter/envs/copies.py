@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from zlib import crc32
 
@@ -169,8 +169,8 @@ class Copies(Envs):
         for method in filter(None, self._curricula):
             method(progress, mean_return)
 
-    def identities(self) -> set[int]:
-        return {id(layer) for env in self.envs for layer in (*layers(env), _core(env))}
+    def _layers(self) -> Iterable[Any]:
+        return [layer for env in self.envs for layer in (*layers(env), _core(env))]
 
     def cut_short(self, slot: int, reward: float, length: int) -> Episode:
         env = self.envs[slot]

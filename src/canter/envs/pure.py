@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import gymnasium
 import jax
@@ -24,6 +25,11 @@ class Moved(NamedTuple):
     truncated: Any
     info: dict[str, Any]
     after_reset: Arrays = ()  # where the environment resets itself: the observation to act on
+
+
+def _bytes(array: Any) -> bytes:
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
 
 
 def _space(theirs: Any) -> Any:
@@ -120,6 +126,8 @@ class Pure:
         self.observations = Layout(self.observation_space, "observation")
         self.actions = Layout(self.action_space, "action")
         self.time_limit = limit or int(getattr(params, "max_steps_in_episode", 0)) or None
+        self._kept: dict[Any, Any] = {}
+        self._traced: Any = None  # what the kept code was made from
         try:
             self._trace()
         except CanterError as error:
@@ -145,13 +153,32 @@ class Pure:
             else jnp.result_type(x.dtype, y.dtype)
             for x, y in zip(first, later)
         ]
-        moved = jax.eval_shape(
-            lambda key: self.step(key, self.reset(key)[1], self.actions.zeros()), key
-        )
+        _, moved = self._first_step()
         if moved.after_reset and self._limit:
             raise SettingError("Give the time limit as its parameter max_steps_in_episode")
         if "action_mask" in moved.info:
             raise EnvError('Canter does not obey an info["action_mask"] from JAX')
+
+    def _first_step(self) -> tuple[Any, Moved]:
+        """A new trace of a reset and a step, and the shapes of their outcome."""
+
+        def both(key: Any) -> Moved:
+            return self.step(key, self.reset(key)[1], self.actions.zeros())
+
+        return jax.make_jaxpr(both, return_shape=True)(np.zeros(2, np.uint32))
+
+    def kept(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Code that is compiled from this environment. It is made once, until that changes."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
+
+    def refresh(self) -> None:
+        """Drop the kept code if an attribute has changed, since JAX reads those only to trace."""
+        traced, _ = self._first_step()
+        now = str(traced), [crc32(_bytes(x)) for x in traced.consts]
+        if now != self._traced:
+            self._kept, self._traced = {}, now
 
     def _flat(self, state: Any, steps: Any) -> Arrays:
         pairs = zip(jax.tree.leaves(state), self._dtypes)
@@ -212,10 +239,14 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
     """For what needs an ordinary environment: wrappers, workers and recording."""
 
     def __init__(self, pure: Pure) -> None:
-        self._pure, fold = pure, jax.random.fold_in
+        self._pure = pure
         self.observation_space, self.action_space = pure.observation_space, pure.action_space
-        self._reset = jax.jit(lambda root: pure.reset(fold(root, 0)))
-        self._step = jax.jit(lambda root, n, *rest: pure.step(fold(root, n), *rest))
+
+    def _call(self, method: Callable[..., Any], root: Any, number: int, *rest: Any) -> Any:
+        def keyed(root: Any, number: Any, *rest: Any) -> Any:
+            return method(jax.random.fold_in(root, number), *rest)
+
+        return self._pure.kept(method, lambda: jax.jit(keyed))(root, number, *rest)
 
     def _observed(self, leaves: Arrays) -> Any:
         return self._pure.observations.join(map(np.array, leaves))
@@ -224,12 +255,12 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         super().reset(seed=seed)
         drawn = int(self.np_random.integers(2**63)) if seed is None else seed
         (self._root, resets), self._steps = root_keys([drawn])[:, 0], 0
-        seen, self._state = self._reset(resets)
+        seen, self._state = self._call(self._pure.reset, resets, 0)
         return self._observed(seen), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         given = tuple(map(np.asarray, self._pure.actions.split(action)))
-        moved = self._step(self._root, self._steps, self._state, given)
+        moved = self._call(self._pure.step, self._root, self._steps, self._state, given)
         self._state, self._steps = moved.state, self._steps + 1
         ends, info = (bool(moved.terminated), bool(moved.truncated)), jax.device_get(moved.info)
         return self._observed(moved.seen), float(moved.reward), *ends, info

@@ -58,6 +58,9 @@ class Slots(abc.ABC):
     def close(self) -> None:
         """Close what Canter made. What the user made stays open."""
 
+    def refresh(self) -> None:  # noqa: B027
+        """Take up what the user has changed in a JAX environment since it was compiled."""
+
     def identities(self) -> set[int]:
         """Of its live objects in this process, to tell whether two batches share any."""
         return set()

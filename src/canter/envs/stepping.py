@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,15 @@ class Envs(Slots):
         return find_method(self.env, name)
 
     def identities(self) -> set[int]:
-        return set(map(id, all_layers(self.env)))
+        return set(map(id, self._layers()))
+
+    def _layers(self) -> Iterable[Any]:
+        return all_layers(self.env)
+
+    def refresh(self) -> None:
+        for layer in self._layers():
+            if type(layer).__name__ == "AsGymnasium":
+                layer._pure.refresh()
 
     def get_state(self) -> State:
         """What brings the running episodes back, or failing that the wrappers' statistics."""

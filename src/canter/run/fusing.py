@@ -16,7 +16,7 @@ from canter.core.records import Chunk, Collect, Params, Progress, Rollout, Updat
 from canter.data.rollouts import RolloutStore
 from canter.run.collector import Watch
 from canter.run.program import Collecting, Learning, Program, Ran
-from canter.run.scanning import Scanner
+from canter.run.scanning import Scanner, rollout
 from canter.run.trainer import Trainer
 
 
@@ -26,23 +26,21 @@ class Fuser(Scanner):
     def __init__(self, trainer: "FusingTrainer", *arguments: Any) -> None:
         super().__init__(*arguments)
         self._trainer, self._algorithm = trainer, trainer.algorithm
-        self._programs: dict[tuple, Program] = {}
 
     def _program(self, chunk: Chunk, numbers: dict[str, float], request: Update) -> Program:
-        steps, trainer = len(chunk.reward), self._trainer
-        key = steps, self._hold, request, *numbers
-        if key not in self._programs:
+        envs, steps, trainer = self._envs, len(chunk.reward), self._trainer
+
+        def make() -> Program:
             noise = [
-                np.zeros((1, self._draws(x, steps), self._envs.count, *x.shape), np.float32)
+                np.zeros((1, self._draws(x, steps), envs.count, *x.shape), np.float32)
                 for x in self._policy.noise
             ]
             learning = Learning.of([numbers], [RolloutStore(0).deal(chunk, request).indices])
             example = trainer.params, trainer.learner, self._collecting(noise), learning, chunk
-            rollout = functools.partial(self._rollout, self._shape(steps, trainer.params))
-            self._programs[key] = Program(
-                rollout, self._algorithm.whole, list(numbers), example, trainer.device
-            )
-        return self._programs[key]
+            own = functools.partial(rollout, envs, self._policy, self._shape(steps, trainer.params))
+            return Program(own, self._algorithm.whole, list(numbers), example, trainer.device)
+
+        return envs.pure.kept((envs, self._algorithm, steps, self._hold, request, *numbers), make)
 
     def _collecting(self, noise: Sequence[np.ndarray]) -> Collecting:
         return Collecting(self._envs.roots, np.uint32(self._envs.tick), self._start(), tuple(noise))

@@ -1,5 +1,6 @@
 """A group of candidates' whole episodes in a JAX environment, as one compiled call."""
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +21,7 @@ class Racer(Runner):
     def __init__(self, envs: Compiled, policy: Any) -> None:
         """In `policy`, every slot has its own row of weights."""
         super().__init__(None)
-        self.envs, self._policy, self._race = envs, policy, jax.jit(self._episodes)
+        self.envs, self._policy = envs, policy
 
     def _episodes(self, params: Params, roots: Any, live: Any, cap: Any) -> dict[str, Any]:
         envs, policy = self.envs, self._policy
@@ -79,7 +80,8 @@ class Racer(Runner):
             np.arange(envs.count) < used,
         )
         params, cap = self._params._replace(weights=rows), np.uint32(min(trial.cap, 2**31))
-        end = jax.device_get(self._race(params, roots, live, cap))
+        race = envs.pure.kept(self, lambda: jax.jit(functools.partial(self._episodes)))
+        end = jax.device_get(race(params, roots, live, cap))
         if not end["sound"]:
             raise NonFiniteError(
                 f"In the generation from step {envs.steps:,}, an action, or an observation or "

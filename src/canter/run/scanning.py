@@ -26,6 +26,38 @@ def as_inputs(policy: Any, leaves: Arrays) -> Observation:
     return Observation(tuple(x.astype(dtype) for x, dtype in zip(leaves, policy.input_dtypes)))
 
 
+def rollout(
+    envs: Compiled,
+    policy: Any,
+    shape: tuple,
+    params: Params,
+    roots: Any,
+    tick: Any,
+    start: Any,
+    noise: Any,
+) -> tuple:
+    """Pure. What is carried on, and each step's outcome, action, extras and finiteness."""
+    steps, hold, layer_ends = shape
+    # Cut before the loop and joined in it, the layers are not copied out at every step.
+    layers = jnp.split(params.weights, layer_ends)
+
+    def step(carried: tuple, t: Any) -> tuple:
+        state, memory, seen, first = carried
+        drawn = tuple(x[t if y.held == "step" else t // hold] for x, y in zip(noise, policy.noise))
+        joined = params._replace(weights=jnp.concatenate(layers))
+        raw, memory, extras = policy.act(joined, memory, as_inputs(policy, seen), first, drawn)
+        action = decoded(envs.actions, raw)
+        moved = envs.advance(roots, tick + t, state, action)
+        seen = tuple(x.astype(y.dtype) for x, y in zip(moved.after_reset, seen))
+        carried = moved.state, memory, seen, moved.terminated | moved.truncated
+        return carried, (moved._replace(state=()), action, extras, raw)
+
+    scanned: Any = jax.lax.scan(step, start, np.arange(steps, dtype=np.uint32))
+    end, (*found, raw) = scanned
+    sound = [jnp.isfinite(x).reshape(steps, -1).all(1) for x in raw]
+    return end, (*found, functools.reduce(jnp.logical_and, sound))
+
+
 class Scanner(Collector):
     _envs: Compiled
     _scanned = False  # the open chunk's steps have all been taken
@@ -59,10 +91,11 @@ class Scanner(Collector):
     def _scanned_chunk(self, steps: int) -> tuple:
         envs, noise = self._envs, tuple(self._noise)
         given = self.chunk.params, envs.roots, np.uint32(envs.tick), self._start(), noise
-        return self._scan(self._shape(steps, self.chunk.params), *given)
+        about = envs, self._policy, self._shape(steps, self.chunk.params)
+        return envs.pure.kept(about, lambda: jax.jit(functools.partial(rollout, *about)))(*given)
 
     def _shape(self, steps: int, params: Params) -> tuple:
-        """What `_rollout` is compiled for."""
+        """What `rollout` is compiled for."""
         return steps, self._hold, tuple(self._compiled(params).layer_ends)
 
     def _start(self) -> tuple:
@@ -71,7 +104,7 @@ class Scanner(Collector):
         return self._envs.state, self._state, seen, self.chunk.first[0]
 
     def _write(self, chunk: Chunk, end: tuple, found: tuple) -> None:
-        """Check what `_rollout` returned, and write it into the chunk."""
+        """Check what `rollout` returned, and write it into the chunk."""
         envs, (state, memory, *_) = self._envs, end
         moved, action, extras, sound = jax.tree.map(np.asarray, found)
         self._state = tuple(map(np.asarray, memory))
@@ -87,36 +120,6 @@ class Scanner(Collector):
         for column, values in zip(chunk.action + chunk.extras, action + extras):
             column[:] = values
         envs.take(moved, state, chunk, 0)
-
-    @functools.cached_property
-    def _scan(self) -> Any:
-        return jax.jit(self._rollout, static_argnums=0)
-
-    def _rollout(
-        self, shape: tuple, params: Params, roots: Any, tick: Any, start: Any, noise: Any
-    ) -> tuple:
-        """Pure. What is carried on, and each step's outcome, action, extras and finiteness."""
-        envs, policy, (steps, hold, layer_ends) = self._envs, self._policy, shape
-        # Cut before the loop and joined in it, the layers are not copied out at every step.
-        layers = jnp.split(params.weights, layer_ends)
-
-        def step(carried: tuple, t: Any) -> tuple:
-            state, memory, seen, first = carried
-            drawn = tuple(
-                x[t if y.held == "step" else t // hold] for x, y in zip(noise, policy.noise)
-            )
-            joined = params._replace(weights=jnp.concatenate(layers))
-            raw, memory, extras = policy.act(joined, memory, as_inputs(policy, seen), first, drawn)
-            action = decoded(envs.actions, raw)
-            moved = envs.advance(roots, tick + t, state, action)
-            seen = tuple(x.astype(y.dtype) for x, y in zip(moved.after_reset, seen))
-            carried = moved.state, memory, seen, moved.terminated | moved.truncated
-            return carried, (moved._replace(state=()), action, extras, raw)
-
-        scanned: Any = jax.lax.scan(step, start, np.arange(steps, dtype=np.uint32))
-        end, (*found, raw) = scanned
-        sound = [jnp.isfinite(x).reshape(steps, -1).all(1) for x in raw]
-        return end, (*found, functools.reduce(jnp.logical_and, sound))
 
     def get_state(self) -> State:
         return super().get_state() | {"scanned": self._scanned}
