@@ -38,7 +38,8 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     def further(item):
-        return any(re.search(x.args[0], item.callspec.id) for x in item.iter_markers("further"))
+        marks = item.iter_markers("further")
+        return any(not x.args or re.search(x.args[0], item.callspec.id) for x in marks)
 
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=list(filter(further, items)))

@@ -55,13 +55,17 @@ def meddle(locals_, _):
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
-        ("DQN", {"target_update_interval": 105, "prioritized": True, "n_steps": 2}),
+        pytest.param(
+            "DQN",
+            {"target_update_interval": 105, "prioritized": True, "n_steps": 2},
+            marks=pytest.mark.further,
+        ),
         pytest.param("DQN", {"policy_kwargs": {"optimizer_class": "sgd"}}, marks=pytest.mark.slow),
         pytest.param("SAC", {"env": "Pendulum-v1"}, marks=pytest.mark.slow),
         pytest.param("TD3", {"policy_delay": 3}, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.further("settings0|TD3")
+@pytest.mark.further("TD3")
 def test_each_update_is_the_one_it_would_be_alone(algorithm, settings):
     def run(model):
         trail = []

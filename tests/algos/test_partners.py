@@ -97,8 +97,7 @@ def test_adapting_trains_the_new_module_and_nothing_else():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.further("0")
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.further), 1])
 def test_a_resume_keeps_each_episodes_partner(workers):
     settings = {"env_kwargs": {"length": 20}, "marginal_coef": 0.5, **NAMES}
     with small(Told, "PartnerPPO", workers=workers, run_dir="r", **settings) as half:

@@ -11,6 +11,7 @@ from canter.core.records import Observation, Progress, Rollout
 from tests.environments import Counter, InfoMasked, Sampled, box
 from tests.models import first_rollout, small, weights
 
+FURTHER = pytest.mark.slow, pytest.mark.further
 LSTM = {"lstm_hidden_size": 6}
 
 
@@ -43,14 +44,11 @@ def one_step_errors(model, chunk):
     [
         (None, {}),
         pytest.param(LSTM, {"batch_size": 10}, marks=pytest.mark.slow),
-        pytest.param({**LSTM, "n_lstm_layers": 2}, {"sequence_length": 2}, marks=pytest.mark.slow),
+        pytest.param({**LSTM, "n_lstm_layers": 2}, {"sequence_length": 2}, marks=FURTHER),
         pytest.param({**LSTM, "enable_critic_lstm": False}, {}, marks=pytest.mark.slow),
-        pytest.param(
-            {**LSTM, "enable_critic_lstm": False, "shared_lstm": True}, {}, marks=pytest.mark.slow
-        ),
+        pytest.param({**LSTM, "enable_critic_lstm": False, "shared_lstm": True}, {}, marks=FURTHER),
     ],
 )
-@pytest.mark.further("options[24]")
 def test_minibatches_see_the_values_and_probabilities_that_acting_saw(options, settings):
     env = SyncVectorEnv([lambda: Counter(5), lambda: Counter(7)])
     policy = "MlpLstmPolicy" if options else "MlpPolicy"

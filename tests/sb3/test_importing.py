@@ -59,7 +59,9 @@ def test_statistics_come_into_the_model_or_into_a_vec_normalize():
 UNSHARED, SHARED = {"share_features_extractor": False}, {"share_features_extractor": True}
 CASES = [
     *((name, "CnnPolicy", IMAGE, WIDE, {}) for name in ("PPO", "SAC", "TD3")),
-    *((name, "MultiInputPolicy", MIXED, WIDE, UNSHARED) for name in ("PPO", "SAC", "DDPG")),
+    ("PPO", "MultiInputPolicy", MIXED, WIDE, UNSHARED),
+    pytest.param("SAC", "MultiInputPolicy", MIXED, WIDE, UNSHARED, marks=pytest.mark.further),
+    ("DDPG", "MultiInputPolicy", MIXED, WIDE, UNSHARED),
     *((name, "MultiInputPolicy", MIXED, WIDE, SHARED) for name in ("A2C", "SAC", "TD3")),
     ("DQN", "CnnPolicy", FIRST, spaces.Discrete(4), {}),
     ("DQN", "MultiInputPolicy", MIXED, spaces.Discrete(4), {"net_arch": []}),
@@ -73,7 +75,7 @@ CASES = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "policy", "seen", "done", "options"), CASES)
-@pytest.mark.further("(TD3|DQN)-Cnn|(A2C|TD3|DQN)-Multi|seen4")
+@pytest.mark.further("(TD3|DQN)-Cnn|(A2C|TD3|DQN)-Multi")
 def test_actions_and_values_equal_sb3s(sb3, algorithm, policy, seen, done, options):
     import torch
 
