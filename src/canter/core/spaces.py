@@ -87,6 +87,7 @@ class Layout:
         self.space, self.role = space, role
         self.leaves = tuple(_leaves(space, (), role))
         self.is_plain = self.leaves[0].path == ()
+        self._is_scalar = isinstance(space, spaces.Discrete)
 
     def split(self, value: Any) -> list[Any]:
         return [value] if self.is_plain else list(_split(self.space, value, self.role))
@@ -96,6 +97,8 @@ class Layout:
 
     def member(self, batch: Sequence[np.ndarray], row: int) -> Any:
         """One row of a batch of leaves, as a member of the space that shares no memory."""
+        if self._is_scalar:
+            return batch[0][row]
         if self.is_plain:
             return self.leaves[0].member(batch[0], row)
         return self.join([leaf.member(part, row) for leaf, part in zip(self.leaves, batch)])

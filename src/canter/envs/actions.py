@@ -16,6 +16,9 @@ Decode = Callable[[np.ndarray], np.ndarray]
 @functools.lru_cache(maxsize=32)
 def action_decoder(layout: Layout) -> Callable[[Arrays], Arrays]:
     """A function that clips, rounds, offsets and casts a batch of a policy's actions."""
+    first, *others = layout.leaves
+    if not (others or first.is_box or first.low.any()):  # the usual case, in one call
+        return lambda action: (action[0].astype(first.dtype),)
     decoders = [_box(leaf) if leaf.is_box else _choice(leaf) for leaf in layout.leaves]
     if len(decoders) == 1:
         (only,) = decoders

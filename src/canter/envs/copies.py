@@ -43,6 +43,9 @@ class Copies(Envs):
         self.envs, self._owned = list(envs), owned
         self._refuse_unlike_copies()
         self._read = reader(self.observations)
+        # At every step, a loop over one of these is cheaper than a new range or zip.
+        self._slot_numbers = tuple(range(self.count))
+        self._leaf_numbers = tuple(range(len(self.observations.leaves)))
         self.monitored = all(MONITORS & class_names(env) for env in envs)
         self._mask_methods = [find_method(env, "action_masks") for env in envs]
         self._mask_method = all(self._mask_methods)
@@ -134,7 +137,7 @@ class Copies(Envs):
         columns, masks = chunk.observation
         row = t + 1
         self._tick += 1
-        for slot in range(self.count):
+        for slot in self._slot_numbers:
             leaves, chunk.reward[t, slot], terminated, truncated = self._advance(slot, action)
             info = self._infos[slot]
             if not isinstance(info, dict):
@@ -153,8 +156,8 @@ class Copies(Envs):
                 if self.finished and not self.goes_on:
                     continue
                 leaves, info = self._begin(slot, None, not truncated and self._lost_life(slot))
-            for column, leaf in zip(columns, leaves):
-                column[row, slot] = leaf
+            for index in self._leaf_numbers:
+                columns[index][row, slot] = leaves[index]
             if masks is not None:
                 masks[row, slot] = self._mask(slot, info)
             elif "action_mask" in info:

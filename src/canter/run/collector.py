@@ -78,7 +78,7 @@ class Collector:
             self._envs.set_turn(job.turn)
         envs, chunk, decode, at = self._envs, self.chunk, self._decode, self.filled
         act = self._compiled(chunk.params).bind(chunk.params)
-        stored, infos = chunk.action + chunk.extras, chunk.infos
+        infos = chunk.infos
         columns = [column[at:] for column in chunk.inputs()] if at else chunk.inputs()
         noise = map(self._rows, self._policy.noise, self._noise)
         state_at = len(chunk.action)
@@ -88,10 +88,12 @@ class Collector:
             scripted_until = job.scripted_from(envs.steps - int(chunk.valid[:at].sum()))
         appraisal = job.appraisal
         clock, seconds = time.perf_counter, watch.seconds
+        state, step, actions = tuple(self._state), envs.step, list(enumerate(chunk.action))
+        extras = list(enumerate(chunk.extras, extras_at))  # with their places among the results
         for t, inputs in zip(range(at, len(chunk.reward)), zip(*columns, *noise)):
             if episodes and progress.rollout_episodes >= episodes:
                 break
-            results = act(*self._state, *inputs)
+            results = act(*state + inputs)
             try:
                 action = decode(results)
             except NonFiniteError as error:
@@ -103,12 +105,16 @@ class Collector:
                 for column, values in zip(chunk.action, action):
                     column[t] = values  # for a script that leaves some agents to the policy
                 action = script(chunk, t, self._generators)
-            for column, values in zip(stored, action + results[extras_at:]):
-                column[t] = values
+            for index, column in actions:
+                column[t] = action[index]
+            for index, column in extras:
+                column[t] = results[index]
             started = clock()
-            envs.step(action, chunk, t)
+            step(action, chunk, t)
             seconds["environment"] += clock() - started
-            self._state, self.filled = results[state_at:extras_at], t + 1
+            if state:
+                self._state = state = results[state_at:extras_at]
+            self.filled = t + 1
             progress.steps = envs.steps
             if episodes:
                 progress.rollout_episodes += int((chunk.terminated[t] | chunk.truncated[t]).sum())
