@@ -8,7 +8,7 @@ import canter
 from canter.common.env_util import make_vec_env
 from canter.common.vec_env import VecNormalize
 from canter.core.errors import NonFiniteError
-from tests.models import same_weights, small, stop_at, weights
+from tests.models import WITH_WORKERS, same_weights, small, stop_at, weights
 
 EVERY_STEP = {"train_freq": 1, "gradient_steps": 1, "learning_starts": 700}
 
@@ -72,18 +72,71 @@ def test_each_update_is_the_one_it_would_be_alone(algorithm, settings):
 
         def watch(locals_, globals_):
             if model.num_timesteps > 701:
-                losses = list(model._trainer.metrics().values())
-                trail.append(np.concatenate([weights(model), losses], dtype=np.float32))
+                state, losses = model._trainer.learner, list(model._trainer.metrics().values())
+                trail.extend([*state.weights, *state.optimiser, losses])  # read only at the end
             return meddle(locals_, globals_)
 
         model.learn(790, watch)
-        return np.concatenate([*trail, *map(np.ravel, model._trainer.optimiser)])
+        return np.concatenate(trail, axis=None, dtype=np.float32)
 
     fast = stepwise(algorithm, **settings)
-    calls = spy(fast._algorithm._ahead, "_run")
+    calls = spy(fast._algorithm._ahead, "_work_out")
     expected = run(one_at_a_time(stepwise(algorithm, **settings)))
     np.testing.assert_allclose(run(fast), expected, rtol=1e-3, atol=1e-5)
     assert 10 < len(calls) < 35
+
+
+def count_steps(model):
+    """For each compiled call, the gradient steps that it takes."""
+    ahead, steps = model._algorithm._ahead, []
+    run = ahead._run
+
+    def counting(hyper, *given):
+        steps.append(hyper["stop"] - hyper["start"])
+        return run(hyper, *given)
+
+    ahead._run = counting
+    return steps
+
+
+@pytest.mark.slow
+def test_reading_a_critic_at_every_step_changes_nothing_and_costs_little():
+    def read(locals_, _):
+        values.append(model.predict_q_values(np.zeros(3, np.float32), np.zeros(1, np.float32)))
+        return True
+
+    model, values = stepwise("SAC", "Pendulum-v1"), []
+    steps = count_steps(model)
+    unread = stepwise("SAC", "Pendulum-v1").learn(795)
+    assert same_weights(model.learn(795, read), unread)
+    assert len(np.unique(values[701:])) == 94 and 95 < sum(steps) < 95 * 1.35
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        pytest.param({"policy_kwargs": {"activation_fn": "gelu"}}, marks=pytest.mark.slow),
+        pytest.param({"env": "phys2d/Pendulum-v0"}, marks=pytest.mark.slow),
+        pytest.param({"workers": 1}, marks=[*WITH_WORKERS[:2], pytest.mark.further]),
+    ],
+    ids=["numpy", "compiled policy", "compiled environment", "workers"],
+)
+def test_acting_makes_no_step_be_taken_twice(settings):
+    model = stepwise("SAC", **{"env": "Pendulum-v1"} | settings)
+    steps = count_steps(model)
+    model.learn(750, lambda *_: model.predict(model.observation_space.sample()) is not None)
+    assert max(steps) > 8 and 50 <= sum(steps) < 50 + max(steps)
+    model.close()
+
+
+def test_a_call_is_shorter_for_a_larger_step():
+    def rows(algorithm, **settings):
+        return getattr(canter, algorithm)(
+            "MlpPolicy", "Pendulum-v1", **settings
+        )._algorithm._ahead.rows
+
+    assert (rows("SAC"), rows("TD3"), rows("SAC", batch_size=4096)) == (16, 11, 1)
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
@@ -169,6 +222,8 @@ def test_a_step_that_goes_wrong_stops_the_run_at_its_own_update():
         {"mix_in": 0.5},
         {"learning_rate": "lin_1e-3"},
         {"target_update_interval": 10},
+        {"buffer_size": 255},
+        pytest.param({"plan_horizon": 2, "algorithm": "TD3"}, marks=pytest.mark.further),
         {"env": lambda: VecNormalize(make_vec_env("CartPole-v1"))},
     ],
     ids=lambda x: next(iter(x)),

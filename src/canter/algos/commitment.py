@@ -36,6 +36,11 @@ class Committing(ReplayConfig):
             self.refuse(("n_steps", "param_noise"), "plan_horizon=None")
 
     @property
+    def steady(self) -> bool:
+        """A plan reads the critics at each step, and steps taken ahead keep only the actor."""
+        return super().steady and self.plan_horizon is None
+
+    @property
     def policy_class(self) -> type[ActorPolicy]:
         return PlanningPolicy if self.plan_horizon else ActorPolicy
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from canter.algos.ahead import Ahead, merged
+from canter.algos.ahead import Ahead, merged, most_steps
 from canter.algos.bundle import Bundled, Hyper
 from canter.algos.descent import Descent, repeat
 from canter.core.protocols import LearnerState, Outcome
@@ -105,10 +105,12 @@ class OffPolicy:
             packings["param_noise"] = Packing({"sigma": sigma})
         self._names = list(packings)
         self.packings = [(f"{name}.", packing) for name, packing in packings.items()]
-        size = config.batch_size * sum(x.size for x in self.initial_weights())
+        count = sum(x.size for x in self.initial_weights())
+        size = config.batch_size * count
         self._run = Bundled(self._minibatches, policy.heavy, size)
         most = 0 if policy.heavy else _PRIORITISED_BLOCK if config.prioritized else _AHEAD
-        self._ahead = Ahead(self._minibatches, devices, self.initial_weights(), most)
+        most = min(most, most_steps(config.batch_size, count))
+        self._ahead = Ahead(self._minibatches, devices, most, size)
         self._adapt = Bundled(self._adapt_sigma)
         self._follow = jax.jit(lambda target, weights, tau: (1 - tau) * target + tau * weights)
         self._terms: list[str] = []  # their names, known once the step has been traced
@@ -190,10 +192,13 @@ class OffPolicy:
         return self._block(progress, left, usual, self._lead(progress) if total == 1 else None)
 
     def _lead(self, progress: Progress) -> range | None:
+        """A replay that is still small gives one at a time, so that one program serves the run."""
         config, rows = self.config, self._ahead.rows
-        held = min(progress.stored, config.buffer_size)
-        count = min(rows, held // (LEAD * max(progress.rollout_steps, 1)))
-        return range(rows - count, rows) if count >= _FEWEST_AHEAD and config.steady else None
+        each = LEAD * max(progress.rollout_steps, 1)  # the steps held for each one ahead
+        most = min(rows, config.buffer_size // each)
+        if most < _FEWEST_AHEAD or not config.steady:
+            return None
+        return range(rows - max(min(most, progress.stored // each), 1), rows)
 
     def _block(self, progress: Progress, left: int, usual: int, ahead: Any = None) -> Update:
         config = self.config

@@ -60,8 +60,9 @@ class Forward:
         return params._replace(others=tuple(np.asarray(x if read else ()) for x, read in pairs))
 
     def bind(self, params: Params) -> Callable[..., Arrays]:
-        bound = params.flat()
-        return self.lowered(*bound) if self.lowered else self._bind_compiled(bound)
+        if self.lowered:
+            return self.lowered(*params.flat())
+        return self._bind_compiled(self.needed(params).flat())
 
     def _bind_compiled(self, bound: Arrays) -> Callable[..., Arrays]:
         bound = (*np.split(bound[0], self._cuts), *bound[1:])

@@ -90,8 +90,9 @@ class Scanner(Collector):
 
     def _scanned_chunk(self, steps: int) -> tuple:
         envs, noise = self._envs, tuple(self._noise)
-        given = self.chunk.params, envs.roots, np.uint32(envs.tick), self._start(), noise
-        about = envs, self._policy, self._shape(steps, self.chunk.params)
+        params = self._compiled(self.chunk.params).needed(self.chunk.params)
+        given = params, envs.roots, np.uint32(envs.tick), self._start(), noise
+        about = envs, self._policy, self._shape(steps, params)
         return envs.pure.kept(about, lambda: jax.jit(functools.partial(rollout, *about)))(*given)
 
     def _shape(self, steps: int, params: Params) -> tuple:
