@@ -23,6 +23,7 @@ from canter.envs.joint import is_script, offered_mask
 from canter.ops.devices import Devices
 
 if TYPE_CHECKING:
+    from canter.api.assembly import Assembly
     from canter.api.model import Model
 
 _MEANING = ("activation_fn", "features_extractor_class", "normalize_images", "squash_output")
@@ -111,7 +112,7 @@ class Lineup:
         if not set(self._networks) - {*others, *run.frozen}:
             raise SettingError("Every policy is frozen, scripted or loaded, so none would learn.")
 
-    def assemble(self, cls: type["Model"], config: Any, seed: int, devices: Devices) -> Team:
+    def assemble(self, cls: type["Assembly"], config: Any, seed: int, devices: Devices) -> Team:
         _check(config)
         self.seeds = {
             x: seeds.derive(seed, seeds.Stream.WEIGHTS, i) for i, x in enumerate(self._networks)
