@@ -56,7 +56,7 @@ STEADY = {
     )
     | {"peer_steps": 16_384, "compiled": "phys2d/Pendulum-v0"},
     "a2c-cartpole": case("A2C", "CartPole-v1", 8, warm_up=500) | {"peer_steps": 3_000},
-    "sac-pendulum": case("SAC", "Pendulum-v1", 2.6, 1.35, steps=1_000, warm_up=150)
+    "sac-pendulum": case("SAC", "Pendulum-v1", 2.6, 1.35, steps=3_000, warm_up=150)
     | {"peer_steps": 600, "rounds": 5},
     "sac-pendulum-small": case(
         *("SAC", "Pendulum-v1", 10, 1.8),
