@@ -16,6 +16,7 @@ from canter import CanterError
 from canter.common.callbacks import EvalCallback
 from canter.common.env_checker import check_env
 from canter.envs.compiled import Compiled
+from canter.envs.pure import AsGymnasium, Pure
 from canter.run.scanning import Scanner
 from canter.run.trainer import Trainer
 from tests.environments import box
@@ -169,6 +170,34 @@ def test_a_changed_attribute_reaches_the_next_learn_and_evaluation(algorithm, se
     assert rewards(reset_num_timesteps=False) == (2, 2)
     env.table = np.full(2, 3, np.float32)
     assert rewards() == (6, 6)
+
+
+@pytest.mark.slow
+def test_a_value_that_was_compiled_in_the_middle_of_a_learn_is_not_kept():
+    def raise_rate(*_):
+        env.rate = 5.0
+        return True
+
+    model = small(env := Paid(), "DQN", learning_starts=16)  # so the scan is traced at step 16
+    assert model.learn(32, raise_rate).ep_info_buffer[-1]["r"] == 5
+    env.rate = 1.0
+    assert model.learn(32).ep_info_buffer[-1]["r"] == 1
+
+
+def test_a_changed_array_inside_an_inner_jit_is_noticed():
+    class Inner(Paid):
+        def reward(self, state, action, next_state, rng, params=None):
+            return jax.jit(lambda x: (0 * x + self.table).mean())(action)
+
+    def reward():
+        played.reset(seed=0)
+        return played.step(1)[1]
+
+    played = AsGymnasium(pure := Pure(env := Inner()))
+    assert reward() == 1
+    env.table = np.full(2, 3, np.float32)
+    pure.refresh()
+    assert reward() == 3
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """An environment written in JAX, with gymnax's interface or Gymnasium's functional one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
+from jax.extend.core import Literal
 
 from canter.core.errors import CanterError, EnvError, SettingError, SpaceError, brief
 from canter.core.records import Arrays
@@ -25,6 +26,16 @@ class Moved(NamedTuple):
     truncated: Any
     info: dict[str, Any]
     after_reset: Arrays = ()  # where the environment resets itself: the observation to act on
+
+
+def _constants(traced: Any) -> Iterator[Any]:
+    """The arrays that a traced function holds, at any depth."""
+    yield from getattr(traced, "consts", ())
+    for equation in getattr(traced, "jaxpr", traced).eqns:
+        yield from (x.val for x in equation.invars if isinstance(x, Literal) and np.ndim(x.val))
+        for inner in jax.tree.leaves(equation.params):
+            if hasattr(inner, "eqns"):
+                yield from _constants(inner)
 
 
 def _bytes(array: Any) -> bytes:
@@ -127,7 +138,8 @@ class Pure:
         self.actions = Layout(self.action_space, "action")
         self.time_limit = limit or int(getattr(params, "max_steps_in_episode", 0)) or None
         self._kept: dict[Any, Any] = {}
-        self._traced: Any = None  # what the kept code was made from
+        self._versions: set[tuple] = set()  # of the environment, that the kept code was made from
+        self._probing = False
         try:
             self._trace()
         except CanterError as error:
@@ -165,7 +177,20 @@ class Pure:
         def both(key: Any) -> Moved:
             return self.step(key, self.reset(key)[1], self.actions.zeros())
 
-        return jax.make_jaxpr(both, return_shape=True)(np.zeros(2, np.uint32))
+        self._probing = True
+        try:
+            return jax.make_jaxpr(both, return_shape=True)(np.zeros(2, np.uint32))
+        finally:
+            self._probing = False
+
+    def _version(self) -> tuple:
+        traced, _ = self._first_step()
+        return str(traced), *(crc32(_bytes(x)) for x in _constants(traced))
+
+    def _note_version(self) -> None:
+        """JAX reads attributes only to trace, which is when `reset` and `step` run."""
+        if not self._probing:
+            self._versions.add(self._version())
 
     def kept(self, key: Any, make: Callable[[], Any]) -> Any:
         """Code that is compiled from this environment. It is made once, until that changes."""
@@ -174,11 +199,9 @@ class Pure:
         return self._kept[key]
 
     def refresh(self) -> None:
-        """Drop the kept code if an attribute has changed, since JAX reads those only to trace."""
-        traced, _ = self._first_step()
-        now = str(traced), [crc32(_bytes(x)) for x in traced.consts]
-        if now != self._traced:
-            self._kept, self._traced = {}, now
+        """Drop the kept code unless all of it was made from the attributes as they now are."""
+        if self._versions and self._versions != {self._version()}:
+            self._kept, self._versions = {}, set()
 
     def _flat(self, state: Any, steps: Any) -> Arrays:
         pairs = zip(jax.tree.leaves(state), self._dtypes)
@@ -199,10 +222,12 @@ class Pure:
         return tuple(map(checked, self.observations.leaves, self.observations.split(observation)))
 
     def reset(self, key: Any) -> tuple[Arrays, Arrays]:
+        self._note_version()
         seen, state = self._reset(key)
         return self._leaves(seen), self._flat(state, 0)
 
     def step(self, key: Any, state: Arrays, action: Arrays) -> Moved:
+        self._note_version()
         *arrays, steps = state
         own = [
             jax.random.wrap_key_data(x) if y is None else x for x, y in zip(arrays, self._dtypes)

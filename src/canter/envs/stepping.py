@@ -91,9 +91,8 @@ class Envs(Slots):
         return all_layers(self.env)
 
     def refresh(self) -> None:
-        for layer in self._layers():
-            if type(layer).__name__ == "AsGymnasium":
-                layer._pure.refresh()
+        for pure in {x._pure for x in self._layers() if type(x).__name__ == "AsGymnasium"}:
+            pure.refresh()
 
     def get_state(self) -> State:
         """What brings the running episodes back, or failing that the wrappers' statistics."""
