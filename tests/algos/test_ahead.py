@@ -132,18 +132,33 @@ def test_acting_makes_no_step_be_taken_twice(settings):
 
 def test_a_call_is_shorter_for_a_larger_step():
     def rows(algorithm, **settings):
-        return getattr(canter, algorithm)(
-            "MlpPolicy", "Pendulum-v1", **settings
-        )._algorithm._ahead.rows
+        model = getattr(canter, algorithm)("MlpPolicy", "Pendulum-v1", **settings)
+        return model._algorithm._most_ahead()
 
     assert (rows("SAC"), rows("TD3"), rows("SAC", batch_size=4096)) == (16, 11, 1)
+
+
+@pytest.mark.slow
+def test_a_model_with_an_assigned_batch_size_goes_on_as_its_saved_copy_does():
+    model = stepwise(learning_starts=1100, policy_kwargs={"net_arch": [256, 256]})
+    model.batch_size = 1280  # for which a call takes 12 steps, and wider vectors are not used
+    model.learn(1103).save("model", replay=True)
+    pair = model, canter.load("model", "CartPole-v1")
+    assert same_weights(*(x.learn(20, reset_num_timesteps=False) for x in pair))
+
+
+def test_a_small_replay_draws_no_minibatch_that_goes_unused():
+    model = stepwise(learning_starts=0)
+    draws = spy(model._trainer.store, "_minibatches")
+    model.learn(200)
+    assert 200 <= sum(len(batch.numbers) for batch in draws) < 203
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_a_run_that_stops_among_them_resumes_exactly(prioritized):
     settings = {"prioritized": prioritized, "buffer_size": 640}
     stopped = stepwise(**settings, run_dir="run").learn(760, stop_at(715))
-    assert stopped._trainer.store._hand.get_state()["at"] < stopped._algorithm._ahead.rows - 1
+    assert stopped._trainer.store._hand.get_state()["at"] < stopped._algorithm._most_ahead() - 1
     resumed = canter.resume("run", callback=stop_at(None))
     assert same_weights(resumed, stepwise(**settings).learn(760))
 

@@ -60,12 +60,9 @@ def most_steps(rows: int, weights: int) -> int:
 
 
 class Ahead:
-    def __init__(self, step: Callable[..., tuple], devices: Devices, rows: int, size: int) -> None:
-        """`step` takes one minibatch, and returns the arrays that changed and a summary.
-
-        `rows` minibatches are drawn together, and `size` is as for `Bundled`.
-        """
-        self.rows, self._step, self._devices = rows, jax.jit(step), devices
+    def __init__(self, step: Callable[..., tuple], devices: Devices, size: Callable[[], int]):
+        """`step` takes one minibatch, and returns the arrays that changed and a summary."""
+        self._step, self._devices = jax.jit(step), devices
         self._run = Bundled(self._steps, size=size)
         self._sources: tuple = (None,) * 3  # the config and state that the next step starts from
         self._data: Any = None  # the minibatches

@@ -22,8 +22,9 @@ class Bundled:
     """
 
     def __init__(
-        self, function: Callable[..., Any], convolves: bool = False, size: int = 0
+        self, function: Callable[..., Any], convolves: bool = False, size: Callable[[], int] = int
     ) -> None:
+        """`size` gives the present minibatch's rows times the weights."""
         self._function, self._convolves, self._size = function, convolves, size
         self._compiled: dict[tuple, Callable[..., Any]] = {}
 
@@ -39,7 +40,7 @@ class Bundled:
         self, names: tuple[str, ...], structure: Any, example: list[np.ndarray], static: tuple
     ) -> Callable[..., Any]:
         options = (
-            compiler.for_convolutions() if self._convolves else compiler.for_updates(self._size)
+            compiler.for_convolutions() if self._convolves else compiler.for_updates(self._size())
         )
         kinds = [(array.shape, array.size, narrow(array.dtype)) for array in example]
         small = [index for index, array in enumerate(example) if array.size <= SMALL]

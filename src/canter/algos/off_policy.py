@@ -105,15 +105,20 @@ class OffPolicy:
             packings["param_noise"] = Packing({"sigma": sigma})
         self._names = list(packings)
         self.packings = [(f"{name}.", packing) for name, packing in packings.items()]
-        count = sum(x.size for x in self.initial_weights())
-        size = config.batch_size * count
-        self._run = Bundled(self._minibatches, policy.heavy, size)
-        most = 0 if policy.heavy else _PRIORITISED_BLOCK if config.prioritized else _AHEAD
-        most = min(most, most_steps(config.batch_size, count))
-        self._ahead = Ahead(self._minibatches, devices, most, size)
+        self._weight_count = sum(x.size for x in self.initial_weights())
+        self._run = Bundled(self._minibatches, policy.heavy, self._size)
+        self._ahead = Ahead(self._minibatches, devices, self._size)
         self._adapt = Bundled(self._adapt_sigma)
         self._follow = jax.jit(lambda target, weights, tau: (1 - tau) * target + tau * weights)
         self._terms: list[str] = []  # their names, known once the step has been traced
+
+    def _size(self) -> int:
+        return self.config.batch_size * self._weight_count
+
+    def _most_ahead(self) -> int:
+        config = self.config
+        most = 0 if self.policy.heavy else _PRIORITISED_BLOCK if config.prioritized else _AHEAD
+        return min(most, most_steps(config.batch_size, self._weight_count))
 
     def make_store(self, seed: int, shape: Shape) -> Replay:
         return self.config.replay(seed, shape)
@@ -193,7 +198,7 @@ class OffPolicy:
 
     def _lead(self, progress: Progress) -> range | None:
         """A replay that is still small gives one at a time, so that one program serves the run."""
-        config, rows = self.config, self._ahead.rows
+        config, rows = self.config, self._most_ahead()
         each = LEAD * max(progress.rollout_steps, 1)  # the steps held for each one ahead
         most = min(rows, config.buffer_size // each)
         if most < _FEWEST_AHEAD or not config.steady:

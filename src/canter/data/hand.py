@@ -1,6 +1,8 @@
 """Minibatches that a replay draws together, and deals to one update after another."""
 
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
 
 from canter.core.records import (
     LEAD,
@@ -17,6 +19,16 @@ def _terms(request: Update) -> list:
     return [request.batch_size, request.gamma, request.noise]
 
 
+def _after_blanks(value: Any, count: int) -> Any:
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(_after_blanks(part, count) for part in value)
+    if value is None:
+        return None
+    padded = np.zeros((count + len(value), *value.shape[1:]), value.dtype)
+    padded[count:] = value
+    return padded
+
+
 class Hand:
     def __init__(self, batch: Replayed, terms: list, at: int, until: int) -> None:
         """Row `at` is the next to deal. None is dealt once the replay has had `until` steps."""
@@ -24,8 +36,11 @@ class Hand:
 
     @classmethod
     def drawn(cls, batch: Replayed, request: Update, added: int, items: int) -> Self:
+        """`batch` has the rows of `request.ahead`. Blank ones before them keep the shape fixed."""
         assert request.ahead
-        return cls(batch, _terms(request), request.ahead.start, added + items // LEAD + 1)
+        at = request.ahead.start
+        padded = _after_blanks(batch, at) if at else batch
+        return cls(padded, _terms(request), at, added + items // LEAD + 1)
 
     def serves(self, request: Update, added: int) -> bool:
         left = self._at < len(self._batch.numbers)

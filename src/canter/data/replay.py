@@ -110,8 +110,8 @@ class Replay:
             self._hand = None
             return self._minibatches(request)
         if not (self._hand and self._hand.serves(request, self.added)):
-            rows = request.ahead.stop
-            batch = self._minibatches(request._replace(minibatches=rows, block=rows))
+            count = len(request.ahead)
+            batch = self._minibatches(request._replace(minibatches=count, block=count))
             self._hand = Hand.drawn(batch, request, self.added, len(self))
         return self._hand.deal()
 
