@@ -144,7 +144,7 @@ def test_a_model_with_an_assigned_batch_size_goes_on_as_its_saved_copy_does():
     model.batch_size = 1280  # for which a call takes 12 steps, and wider vectors are not used
     model.learn(1103).save("model", replay=True)
     pair = model, canter.load("model", "CartPole-v1")
-    assert same_weights(*(x.learn(20, reset_num_timesteps=False) for x in pair))
+    assert same_weights(*(x.learn(40, reset_num_timesteps=False) for x in pair))
 
 
 def test_a_small_replay_draws_no_minibatch_that_goes_unused():
