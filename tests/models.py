@@ -80,6 +80,19 @@ def stop_at(step):
     return lambda locals_, _: locals_["self"].num_timesteps != step
 
 
+def count_steps(model):
+    """For each call that works updates out ahead, the gradient steps that it takes."""
+    ahead, steps = model._algorithm._ahead, []
+    run = ahead._run
+
+    def counting(hyper, *given):
+        steps.append(hyper["stop"] - hyper["start"])
+        return run(hyper, *given)
+
+    ahead._run = counting
+    return steps
+
+
 def first_rollout(model):
     """Collect one rollout and return it as a chunk, with the model not yet updated."""
     trainer = model._trainer

@@ -8,7 +8,7 @@ import canter
 from canter.common.env_util import make_vec_env
 from canter.common.vec_env import VecNormalize
 from canter.core.errors import NonFiniteError
-from tests.models import WITH_WORKERS, same_weights, small, stop_at, weights
+from tests.models import WITH_WORKERS, count_steps, same_weights, small, stop_at, weights
 
 EVERY_STEP = {"train_freq": 1, "gradient_steps": 1, "learning_starts": 700}
 
@@ -86,19 +86,6 @@ def test_each_update_is_the_one_it_would_be_alone(algorithm, settings):
     assert 10 < len(calls) < 35
 
 
-def count_steps(model):
-    """For each compiled call, the gradient steps that it takes."""
-    ahead, steps = model._algorithm._ahead, []
-    run = ahead._run
-
-    def counting(hyper, *given):
-        steps.append(hyper["stop"] - hyper["start"])
-        return run(hyper, *given)
-
-    ahead._run = counting
-    return steps
-
-
 @pytest.mark.slow
 def test_reading_a_critic_at_every_step_changes_nothing_and_costs_little():
     def read(locals_, _):
@@ -117,13 +104,12 @@ def test_reading_a_critic_at_every_step_changes_nothing_and_costs_little():
     [
         {},
         pytest.param({"policy_kwargs": {"activation_fn": "gelu"}}, marks=pytest.mark.slow),
-        pytest.param({"env": "phys2d/Pendulum-v0"}, marks=pytest.mark.slow),
         pytest.param({"workers": 1}, marks=[*WITH_WORKERS[:2], pytest.mark.further]),
     ],
-    ids=["numpy", "compiled policy", "compiled environment", "workers"],
+    ids=["numpy", "compiled policy", "workers"],
 )
 def test_acting_makes_no_step_be_taken_twice(settings):
-    model = stepwise("SAC", **{"env": "Pendulum-v1"} | settings)
+    model = stepwise("SAC", "Pendulum-v1", **settings)
     steps = count_steps(model)
     model.learn(750, lambda *_: model.predict(model.observation_space.sample()) is not None)
     assert max(steps) > 8 and 50 <= sum(steps) < 50 + max(steps)

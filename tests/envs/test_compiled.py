@@ -20,7 +20,15 @@ from canter.envs.pure import AsGymnasium, Pure
 from canter.run.scanning import Scanner
 from canter.run.trainer import Trainer
 from tests.environments import box
-from tests.models import WITH_WORKERS, first_rollout, same_weights, small, stop_at, weights
+from tests.models import (
+    WITH_WORKERS,
+    count_steps,
+    first_rollout,
+    same_weights,
+    small,
+    stop_at,
+    weights,
+)
 
 LIMIT = {"env_kwargs": {"max_episode_steps": 5}}
 
@@ -136,6 +144,14 @@ def test_a_resume_is_exact(algorithm, policy):
     small(Walk, algorithm, policy, run_dir="run", **settings).learn(96, lambda *_: next(calls) < 20)
     resumed = canter.resume("run", Walk, callback=None)
     assert same_weights(whole, resumed) and whole.ep_info_buffer == resumed.ep_info_buffer
+
+
+@pytest.mark.slow
+def test_a_scan_makes_no_gradient_step_be_taken_twice():
+    model = small(Walk, "SAC", train_freq=1, gradient_steps=1, learning_starts=700, **LIMIT)
+    steps = count_steps(model)
+    model.learn(750)
+    assert max(steps) > 8 and 50 <= sum(steps) < 50 + max(steps)
 
 
 class Paid(Walk):
