@@ -65,7 +65,7 @@ STEADY = {
         batch_size=100,
         policy_kwargs={"net_arch": [64, 64]},
     )
-    | {"peer_steps": 800},
+    | {"peer_steps": 800, "rounds": 5},
     "dqn-cartpole": case("DQN", "CartPole-v1", 8, 5, steps=72_000, warm_up=2_000)
     | {"peer_steps": 10_000, "rounds": 5},
     "dqn-cartpole-zoo": case("DQN", "CartPole-v1", 3, 1.2, steps=3_072, warm_up=1_280, **ZOO_DQN),
