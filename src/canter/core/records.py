@@ -150,6 +150,13 @@ class Chunk(NamedTuple):
         return cls(**fields, infos=state["infos"])
 
 
+def map_arrays(function: Callable[..., Any], *records: Any) -> Any:
+    """Apply it to the matching arrays of like records, without JAX. A None stays None."""
+    if isinstance(like := records[0], tuple):
+        return getattr(like, "_make", tuple)(map_arrays(function, *x) for x in zip(*records))
+    return None if like is None else function(*records)
+
+
 def as_arrays(value: Any) -> Any:
     """Copies, in plain tuples."""
     if isinstance(value, list | tuple):

@@ -1,6 +1,6 @@
 """Minibatches that a replay draws together, and deals to one update after another."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from canter.core.records import (
     Transitions,
     Update,
     as_arrays,
+    map_arrays,
 )
 
 
@@ -19,11 +20,7 @@ def _terms(request: Update) -> list:
     return [request.batch_size, request.gamma, request.noise]
 
 
-def _after_blanks(value: Any, count: int) -> Any:
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(_after_blanks(part, count) for part in value)
-    if value is None:
-        return None
+def _after_blanks(value: np.ndarray, count: int) -> np.ndarray:
     padded = np.zeros((count + len(value), *value.shape[1:]), value.dtype)
     padded[count:] = value
     return padded
@@ -39,7 +36,7 @@ class Hand:
         """`batch` has the rows of `request.ahead`. Blank ones before them keep the shape fixed."""
         assert request.ahead
         at = request.ahead.start
-        padded = _after_blanks(batch, at) if at else batch
+        padded = map_arrays(lambda x: _after_blanks(x, at), batch) if at else batch
         return cls(padded, _terms(request), at, added + items // LEAD + 1)
 
     def serves(self, request: Update, added: int) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 from canter.core import seeds
 from canter.core.errors import ReplayMismatchError, warn
-from canter.core.records import Chunk, Replayed, State, Update
+from canter.core.records import Chunk, Replayed, State, Update, map_arrays
 from canter.data.replay import Replay
 from canter.data.selectors import importance
 
@@ -187,6 +187,4 @@ class SplitReplay:
 
 def _gathered(parts: Sequence[Any], order: np.ndarray) -> Any:
     """The rows of like records, joined and laid out by `order`."""
-    if isinstance(like := parts[0], tuple):
-        return getattr(like, "_make", tuple)(_gathered(each, order) for each in zip(*parts))
-    return None if like is None else np.concatenate(parts).take(order, 0)
+    return map_arrays(lambda *each: np.concatenate(each).take(order, 0), *parts)
