@@ -98,15 +98,21 @@ def _fused(x: Array, weight: Array) -> Array:
     return sum((x[..., i, None] * row for i, row in enumerate(weight)), jnp.float32(0))
 
 
-@jax.custom_vjp
-def _product(x: Array, weight: Array) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(costly_next: bool, x: Array, weight: Array) -> Array:
     """A few rows may be acted on in NumPy, where nothing fuses."""
     rows = x.shape[0]
     many = isinstance(rows, int) and rows * weight.shape[1] >= 2**15
     return _fused(x, weight) if many else x @ weight
 
 
-def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+def _product_forward(costly_next: bool, x: Array, weight: Array) -> tuple:
+    """XLA keeps what a costly activation gives. With a cheap one, it would work the fused sum out
+    again in each step of the gradient that reads it."""
+    return _fused(x, weight) if costly_next else _product(False, x, weight), (x, weight)
+
+
+def _product_backward(_: bool, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     (x, weight), apart = saved, jax.lax.optimization_barrier
     # XLA's fast CPU kernels take no transposed left side, so the transpose is kept as its own
     # step. That takes a fifth off an update with 256 rows.
@@ -116,7 +122,7 @@ def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Arr
     return cotangent @ weight.T, apart(inputs.T) @ outputs
 
 
-_product.defvjp(lambda x, weight: (_fused(x, weight), (x, weight)), _product_backward)
+_product.defvjp(_product_forward, _product_backward)
 
 
 class Dense(eqx.Module):
@@ -126,8 +132,8 @@ class Dense(eqx.Module):
     def __init__(self, inputs: int, outputs: int, init: Initialiser, gain: float = 2**0.5) -> None:
         self.weight, self.bias = init.affine(inputs, outputs, gain)
 
-    def __call__(self, x: Array) -> Array:
-        return _product(x, self.weight) + self.bias
+    def __call__(self, x: Array, costly_next: bool = False) -> Array:
+        return _product(costly_next, x, self.weight) + self.bias
 
 
 class LayerNorm(eqx.Module):
@@ -167,7 +173,7 @@ class Mlp(eqx.Module):
     def __call__(self, x: Array, key: Array | None = None) -> Array:
         """Without a key, nothing is dropped."""
         for index, layer in enumerate(self.layers):
-            x = layer(x)
+            x = layer(x, self.activation is jnp.tanh)
             if self.dropout and key is not None:
                 kept = jax.random.bernoulli(
                     jax.random.fold_in(key, index), 1 - self.dropout, x.shape
