@@ -306,7 +306,7 @@ def test_dealing_a_large_update_out_to_threads_changes_no_weight(monkeypatch):
     found = []
     for cores in 1, 2:
         monkeypatch.setattr(compiler, "cores", lambda cores=cores: cores)
-        assert (compiler.for_updates(10**8) is None) == (cores > 1)
+        options = compiler.for_updates(256, 300_000)  # None if XLA refuses any of them
+        assert ("xla_cpu_scheduler_type" in options) == (cores == 1)
         found.append(canter.SAC("MlpPolicy", "Pendulum-v1", seed=0, learning_starts=9).learn(15))
     assert same_weights(*found)
-    assert compiler.for_updates(10**6)

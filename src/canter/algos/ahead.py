@@ -60,10 +60,10 @@ def most_steps(rows: int, weights: int) -> int:
 
 
 class Ahead:
-    def __init__(self, step: Callable[..., tuple], devices: Devices, size: Callable[[], int]):
+    def __init__(self, step: Callable[..., tuple], devices: Devices, rows: Callable[[Any], int]):
         """`step` takes one minibatch, and returns the arrays that changed and a summary."""
         self._step, self._devices = jax.jit(step), devices
-        self._run = Bundled(self._steps, size=size)
+        self._run = Bundled(self._steps, rows)
         self._sources: tuple = (None,) * 3  # the config and state that the next step starts from
         self._data: Any = None  # the minibatches
         self._next = 0, 0  # its row among them, and the gradient steps before it

@@ -19,12 +19,16 @@ Loss = Callable[[Array, Any, Any, Hyper], dict[str, Array]]
 """From the weights, a minibatch and any constants to the log's terms. The first is minimised."""
 
 
+def _rows(data: tuple) -> int:
+    return jax.tree.leaves(data[0])[0].shape[1]
+
+
 class Fitting:
     def __init__(
         self, loss: Loss, optimiser: Optimiser, devices: Devices, heavy: bool = False
     ) -> None:
         self._loss, self.optimiser, self._devices, self._heavy = loss, optimiser, devices, heavy
-        self._run, self._terms = Bundled(self._steps, heavy), list[str]()
+        self._run, self._terms = Bundled(self._steps, _rows, heavy), list[str]()
 
     def __call__(
         self, state: LearnerState, block: Any, constants: Any, count: int, hyper: Hyper

@@ -106,14 +106,11 @@ class OffPolicy:
         self._names = list(packings)
         self.packings = [(f"{name}.", packing) for name, packing in packings.items()]
         self._weight_count = sum(x.size for x in self.initial_weights())
-        self._run = Bundled(self._minibatches, policy.heavy, self._size)
-        self._ahead = Ahead(self._minibatches, devices, self._size)
-        self._adapt = Bundled(self._adapt_sigma)
+        self._run = Bundled(self._minibatches, _rows, policy.heavy)
+        self._ahead = Ahead(self._minibatches, devices, _rows)
+        self._adapt = Bundled(self._adapt_sigma, lambda data: len(data[0].leaves[0]))
         self._follow = jax.jit(lambda target, weights, tau: (1 - tau) * target + tau * weights)
         self._terms: list[str] = []  # their names, known once the step has been traced
-
-    def _size(self) -> int:
-        return self.config.batch_size * self._weight_count
 
     def _most_ahead(self) -> int:
         config = self.config
@@ -249,7 +246,7 @@ class OffPolicy:
         if config.param_noise and (done + count) // _ADAPT_EVERY > done // _ADAPT_EVERY:
             target = 0.2 if config.param_noise is True else config.param_noise
             inputs = jax.tree.map(lambda x: x[0], (batch.data.observation, batch.noise[-1]))
-            weights = (*weights[:-1], self._adapt({"target": target}, weights, (*inputs, data[-1])))
+            weights = (*weights[:-1], self._adapt({"target": target}, state, (*inputs, data[-1])))
             state = state._replace(weights=weights)
 
         def metrics() -> dict[str, float]:
@@ -318,11 +315,15 @@ class OffPolicy:
         parts = finite[None], terms, *([] if weights is None else [errors.ravel()])
         return tuple(changed), jnp.concatenate(parts)
 
-    def _adapt_sigma(self, hyper: Hyper, weights: Arrays, data: tuple) -> Array:
-        observation, normal, statistics = data
+    def _adapt_sigma(self, hyper: Hyper, state: LearnerState, data: tuple) -> Array:
+        (observation, normal, statistics), weights = data, state.weights
         params = Params(weights[0], statistics[0], statistics[1], weights[1:])
         near = self.behaviour.distance(params, observation, _key(normal)) < hyper["target"]
         return jnp.where(near, weights[-1] * 1.01, weights[-1] / 1.01)
+
+
+def _rows(data: tuple) -> int:
+    return data[0].reward.shape[1]
 
 
 def _key(normal: Array) -> Array:

@@ -81,7 +81,7 @@ class PolicyGradient:
         """`trained` has a flag for each weight, unless all are."""
         self._policy, self._optimiser, self._loss = policy, optimiser, loss
         self._devices, self._trained = devices, trained
-        self._whole = Bundled(self.whole)
+        self._whole = Bundled(self.whole, lambda data: data[1].shape[-1])
         parts = policy.encode, self._prepare, self._step, self._finish
         options = compiler.for_convolutions() if policy.heavy else None
         self._encode, *self._parts = (jax.jit(part, compiler_options=options) for part in parts)

@@ -67,7 +67,7 @@ class VTrace:
             penalty = Packing({"coef": np.array([config.kl_coef], np.float32)})
             self.packings += [("target.", self.policy.packing), ("kl.", penalty)]
         self._optimisers = {"net": optimiser_for(config, self.policy)}
-        self._run = Bundled(self._minibatches, self.policy.heavy)
+        self._run = Bundled(self._minibatches, _minibatch_rows, self.policy.heavy)
         self._terms: list[str] = []  # their names, known once the loss has been traced
 
     def make_store(self, seed: int, shape: Shape) -> UnrollStore:
@@ -196,3 +196,8 @@ class VTrace:
 
 def _rows(array: Array) -> Array:
     return array.reshape(-1, *array.shape[2:])
+
+
+def _minibatch_rows(data: tuple) -> int:
+    chunk, indices, _ = data
+    return len(chunk.reward) * indices.shape[1]

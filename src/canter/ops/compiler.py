@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 Options = dict[str, Any] | None
-_WORTH_THREADS = 2**25
+_MANY_ROWS = 512
+_MUCH_WORK = 2**24  # rows times weights
 
 
 @functools.cache
@@ -31,13 +32,15 @@ def cores() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
-def for_updates(size: int) -> Options:
-    """Small operations cost less in a row, on the same buffers, than dealt out to threads.
+def for_updates(rows: int, weights: int) -> Options:
+    """For minibatches of so many rows. Waking a thread costs more than a small operation.
 
-    `size` is a minibatch's rows times the weights. The order changes no result, so it can depend on
-    the cores. The width of vectors changes the rounding, so it must not.
+    So with few rows no loop is split among threads, and with little work the operations also run
+    in a row, on the same buffers. A large product uses every core in any case.
     """
-    in_a_row = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    if size < _WORTH_THREADS:
-        return _known(**in_a_row, xla_cpu_prefer_vector_width=512)
-    return _known(**in_a_row) if cores() == 1 else None
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    if rows < _MANY_ROWS:
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    if cores() == 1 or (rows < _MANY_ROWS and rows * weights < _MUCH_WORK):
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"  # same results
+    return _known(**options)

@@ -86,7 +86,8 @@ class Program:
         self.capacity = min(max(_BYTES // size, 1), _ITERATIONS)  # the iterations of a call
         unused = state, self._padded(collecting), self._padded(learning), _for_learning(chunk)
         self._idle = jax.device_put(jax.tree.map(np.zeros_like, unused), device)
-        jitted = jax.jit(self._run, compiler_options=compiler.for_updates(0))
+        options = compiler.for_updates(learning.indices.shape[-1], params.weights.size)
+        jitted = jax.jit(self._run, compiler_options=options)
         self._compiled = jitted.lower(np.zeros(3, np.int32), params, *self._idle).compile()
 
     def collect(self, params: Params, collecting: Collecting) -> Ran:
