@@ -305,6 +305,21 @@ def test_feedback_for_an_overwritten_item_is_dropped():
     assert shares(run) == pytest.approx([3 / 8, 3 / 8, 1 / 8, 1 / 8], abs=0.01)
 
 
+def test_steps_that_were_expected_have_the_priorities_of_steps_that_came_at_once():
+    def priorities(late):
+        run = prioritised(4)
+        run.replay.add(run.collect(4))
+        chunk = run.collect(3)
+        for t, errors in enumerate([[25.0, 4.0], [1.0, 1.0], [1.0, 49.0]]):
+            run.replay.expect(1) if late else run.replay.add(chunk.part(t, t + 1))
+            run.replay.correct(np.array([0, 3]), np.array(errors))  # the first is overwritten
+        if late:
+            run.replay.add(chunk)
+        return run.replay.added, *run.replay.selector.priorities(np.arange(3, 7))
+
+    assert priorities(True) == priorities(False) == pytest.approx([7, 7, 1, 5, 5], abs=1e-3)
+
+
 @pytest.mark.parametrize("size", [5, 1025, 100_000, 1_100_000])
 def test_the_sum_tree_draws_in_proportion_at_any_depth(size):
     tree, rng = SumTree(size), np.random.default_rng(0)

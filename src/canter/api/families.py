@@ -31,6 +31,7 @@ from canter.run.datasets import read_dataset
 from canter.run.folder import check_path
 from canter.run.memory import check_replay_fits
 from canter.run.shards import LocalShard, RemoteShards
+from canter.run.striding import StridingTrainer
 from canter.run.workers import Workers
 
 
@@ -85,7 +86,7 @@ class VTraceModel(OnPolicyModel):
 
 class OffPolicyModel(Model):
     _logs_by_episodes = True
-    _log_interval = 4
+    _log_interval, _loop = 4, StridingTrainer
 
     @property
     def _has_replay(self) -> bool:

@@ -216,8 +216,14 @@ class Session:
 
     def _allow_span(self) -> None:
         """Until the next row of the log, no iteration needs to be heard of."""
-        every = self.options.log_interval
-        self._watch.may_span = every - self._iterations % every if every else sys.maxsize
+        every, watch = self.options.log_interval, self._watch
+        watch.may_span, watch.may_finish = sys.maxsize, math.inf
+        if self._envs.traits.has_curriculum:
+            watch.may_span = 1
+        elif every and self._model._logs_by_episodes:
+            watch.may_finish = self._next_log - self._episodes
+        elif every:
+            watch.may_span = every - self._iterations % every
 
     def _periodic(self, *, updated: bool) -> None:
         """Evaluate, log and save, if it is time."""

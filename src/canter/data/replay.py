@@ -28,6 +28,7 @@ class Replay:
         self._checked = True  # that the view finds none of them spoilt
         self._hand: Hand | None = None
         self.added = 0  # real steps, ever
+        self._expected = 0  # of those, the ones that are still to come
         self.bootstraps_time_outs = True
 
     @functools.cached_property
@@ -73,12 +74,19 @@ class Replay:
             chunk = chunk._replace(terminated=chunk.terminated | chunk.truncated)
         first_id = ring.head * ring.slots
         written = ring.add(chunk)
-        self.added += len(written)
+        self.added += len(written) - self._expected
+        self._expected = 0
         ids = self.view.admit(ring, chunk, written)
         self._drop_overwritten()
         self._append(
             ids, None if errors is None else self.view.first_errors(ring, ids, errors, first_id)
         )
+
+    def expect(self, steps: int) -> None:
+        """Count steps that have been taken, and will come at the start of the next chunk."""
+        self.added += steps
+        self._expected += steps
+        self.selector.expect(steps)
 
     def _append(self, ids: np.ndarray, errors: np.ndarray | None) -> None:
         if len(self._ids) == 0:
@@ -105,11 +113,19 @@ class Replay:
         if ids := self.view.admit_cut(self.ring.interrupt(slots or range(self.ring.slots))):
             self._append(np.array(ids), None)
 
+    @property
+    def draws_ahead(self) -> bool:
+        return self._hand is not None
+
+    def has_drawn(self, request: Update) -> bool:
+        """Whether its minibatch is among those drawn ahead."""
+        return bool(request.ahead and self._hand and self._hand.serves(request, self.added))
+
     def sample(self, request: Update) -> Replayed:
         if not request.ahead:
             self._hand = None
             return self._minibatches(request)
-        if not (self._hand and self._hand.serves(request, self.added)):
+        if not (self._hand and self.has_drawn(request)):
             count = len(request.ahead)
             batch = self._minibatches(request._replace(minibatches=count, block=count))
             self._hand = Hand.drawn(batch, request, self.added, len(self))
@@ -143,8 +159,9 @@ class Replay:
         self.correct(batch.numbers.ravel(), errors.ravel())
 
     def correct(self, numbers: np.ndarray, errors: np.ndarray) -> None:
-        """New errors for sampled items. Those for items overwritten since then are dropped."""
+        """New errors for sampled items. Those of overwritten ones count only toward the highest."""
         if self._low and (live := numbers >= self._low).size != np.count_nonzero(live):
+            self.selector.note(errors)
             numbers, errors = numbers[live], errors[live]
         self.selector.feedback(numbers, errors)
 

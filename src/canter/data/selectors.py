@@ -26,6 +26,9 @@ class Uniform:
     def add(self, low: int, high: int, errors: np.ndarray | None = None) -> None:
         """Items `low` up to `high` are new. `errors` are an actor's own first estimates."""
 
+    def expect(self, count: int) -> None:
+        """So many more of the items that come next are to be as if they had come now."""
+
     def drop(self, low: int, high: int) -> None:
         """These items have been overwritten."""
 
@@ -47,6 +50,9 @@ class Uniform:
 
     def priorities(self, numbers: np.ndarray) -> np.ndarray | None:
         return None
+
+    def note(self, errors: np.ndarray) -> np.ndarray | None:
+        """The learner has seen these errors."""
 
     def feedback(self, numbers: np.ndarray, errors: np.ndarray) -> None:
         """The learner's latest errors for these live items."""
@@ -136,10 +142,16 @@ class Prioritised(Uniform):
         self._tree, self._size = SumTree(size), size
         self._alpha, self._eps = alpha, eps
         self._highest = 1.0
+        self._promised: list[float] = []  # the priorities of the items that are expected
+
+    def expect(self, count: int) -> None:
+        self._promised += [self._highest] * count
 
     def add(self, low: int, high: int, errors: np.ndarray | None = None) -> None:
         if errors is None:
-            self._tree.set(np.arange(low, high) % self._size, self._highest)
+            values = np.full(high - low, self._highest)
+            values[: len(self._promised)], self._promised = self._promised[: high - low], []
+            self._tree.set(np.arange(low, high) % self._size, values)
         else:
             self.feedback(np.arange(low, high), errors)
 
@@ -163,10 +175,14 @@ class Prioritised(Uniform):
     def priorities(self, numbers: np.ndarray) -> np.ndarray:
         return self._tree.values.take(numbers % self._size)
 
-    def feedback(self, numbers: np.ndarray, errors: np.ndarray) -> None:
+    def note(self, errors: np.ndarray) -> np.ndarray:
+        """Returns their priorities."""
         values = (np.abs(errors, dtype=np.float64) + self._eps) ** self._alpha
-        self._tree.set(numbers % self._size, values)
         self._highest = float(np.maximum.reduce(values, initial=self._highest))
+        return values
+
+    def feedback(self, numbers: np.ndarray, errors: np.ndarray) -> None:
+        self._tree.set(numbers % self._size, self.note(errors))
 
     def get_state(self) -> State:
         places = np.flatnonzero(self._tree.values)

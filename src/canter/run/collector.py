@@ -18,6 +18,8 @@ from canter.envs.stepping import Envs
 from canter.run.appraisal import first_errors
 from canter.run.scripts import Script
 
+Act = Callable[..., Arrays]  # a policy that is bound to its params
+
 
 class Watch:
     """What a listener shares with the loop."""
@@ -27,6 +29,7 @@ class Watch:
         self.reads_infos = False
         self.may_span = 1  # iterations that the next UPDATED may stand for
         self.spanned = 1  # and those that the last one did
+        self.may_finish = math.inf  # it follows the iteration by which so many episodes have ended
         self.seconds = {"environment": 0.0, "updating": 0.0}
 
 
@@ -76,8 +79,14 @@ class Collector:
             self._begin(job, params)
         if job.turn is not None:
             self._envs.set_turn(job.turn)
+        act = self._compiled(self.chunk.params).bind(self.chunk.params)
+        return self._steps(job, itertools.repeat(act), progress, script, watch)
+
+    def _steps(
+        self, job: Collect, acts: Iterator[Act], progress: Progress, script: Script, watch: Watch
+    ) -> Iterator[None]:
+        """One for each of `acts`, until the chunk is full."""
         envs, chunk, decode, at = self._envs, self.chunk, self._decode, self.filled
-        act = self._compiled(chunk.params).bind(chunk.params)
         infos = chunk.infos
         columns = [column[at:] for column in chunk.inputs()] if at else chunk.inputs()
         noise = map(self._rows, self._policy.noise, self._noise)
@@ -90,7 +99,7 @@ class Collector:
         clock, seconds = time.perf_counter, watch.seconds
         state, step, actions = tuple(self._state), envs.step, list(enumerate(chunk.action))
         extras = list(enumerate(chunk.extras, extras_at))  # with their places among the results
-        for t, inputs in zip(range(at, len(chunk.reward)), zip(*columns, *noise)):
+        for t, act, inputs in zip(range(at, len(chunk.reward)), acts, zip(*columns, *noise)):
             if episodes and progress.rollout_episodes >= episodes:
                 break
             results = act(*state + inputs)
@@ -126,14 +135,14 @@ class Collector:
                 self.complete = progress.rollout_episodes >= episodes if episodes else self.full
                 yield
         if appraisal:
-            last = self._value(act, [column[-1] for column in chunk.inputs()])
+            last = self._value(next(acts), [column[-1] for column in chunk.inputs()])
             chunk.errors[:] = first_errors(chunk, last, chunk.errors, appraisal)
         self._open = False
 
     def _finals(self, t: int) -> list[np.ndarray]:
         return [*(column[t] for column in self.chunk.final), np.zeros(self._envs.count, bool)]
 
-    def _value(self, act: Callable[..., Arrays], inputs: list[np.ndarray]) -> np.ndarray:
+    def _value(self, act: Act, inputs: list[np.ndarray]) -> np.ndarray:
         """Of an observation that follows the last step. It is the last of an appraiser's extras."""
         return act(*self._state, *inputs, *(np.zeros_like(x[0]) for x in self._noise))[-1]
 
@@ -165,7 +174,7 @@ class Collector:
             self._forward = self._compile(params, example_inputs(self._policy, self.chunk))
         return self._forward
 
-    def _begin(self, job: Collect, params: Params) -> None:
+    def _open_chunk(self, job: Collect, params: Params) -> None:
         chunk = self.chunk
         chunk.rewind(self.filled)
         if len(chunk.reward) != job.steps or chunk.params is None:
@@ -173,6 +182,9 @@ class Collector:
         errors = np.zeros(chunk.reward.shape, np.float32) if job.appraisal else None
         self.chunk = Chunk(*chunk[:9], self._state, params, [] if job.keep_infos else None, errors)
         self.filled, self._open = 0, True
+
+    def _begin(self, job: Collect, params: Params) -> None:
+        self._open_chunk(job, params)
         self._hold = job.hold_noise if job.hold_noise > 0 else job.steps
         epsilon = (
             job.epsilons(self._slots, self._envs.all_slots) if job.epsilon_spread else job.epsilon

@@ -41,6 +41,7 @@ class Trainer:
     """Holds all that a run has learnt and counted. Its state is whole at every event."""
 
     phases: tuple[str, ...] = ()  # that it times beside the usual ones
+    _stepper = Collector
 
     def __init__(
         self,
@@ -147,7 +148,11 @@ class Trainer:
         policy = self.algorithm.behaviour
         compile_ = functools.partial(Forward, policy.act, device=self.device)
         if isinstance(envs, Envs):
-            kind = self._scanner() if isinstance(envs, Compiled) and self._can_scan() else Collector
+            kind = (
+                self._scanner()
+                if isinstance(envs, Compiled) and self._can_scan()
+                else self._stepper
+            )
             return kind(envs, policy, self.seed, (starts,), compile_)
         return self._gatherer(envs, policy, self.seed, (starts,), compile_, self.params)
 
@@ -202,9 +207,7 @@ class Trainer:
                 elif isinstance(command, Update):
                     if command.minibatches and not self.store.ready():
                         command = Update(minibatches=0)
-                    started = time.perf_counter()
-                    self._update(command)
-                    watch.seconds["updating"] += time.perf_counter() - started
+                    self._timed_update(command, watch)
                     if command.last:
                         yield Event.UPDATED
                     elif progress.steps >= watch.wake_at:
@@ -263,6 +266,11 @@ class Trainer:
                 normaliser.merge()
             normaliser.restart()
             self.set_weights(self.weights)
+
+    def _timed_update(self, request: Update, watch: Watch) -> None:
+        started = time.perf_counter()
+        self._update(request)
+        watch.seconds["updating"] += time.perf_counter() - started
 
     def _update(self, request: Update) -> None:
         progress, normaliser, weights = self.progress, self.normaliser, self.weights

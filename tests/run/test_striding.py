@@ -1,0 +1,150 @@
+"""Rollouts that share a chunk, against the same run with a listener at every step."""
+
+import shutil
+import signal
+
+import gymnasium
+import numpy as np
+import pytest
+
+import canter
+from benchmarks.tasks import BitFlip
+from canter.common.env_util import make_vec_env
+from canter.common.noise import OrnsteinUhlenbeckActionNoise
+from canter.core.errors import NonFiniteError
+from canter.core.records import Update, map_arrays
+from canter.data.replay import Replay
+from tests.algos.test_ahead import spy, stepwise
+from tests.environments import InfoMasked
+from tests.models import same_weights, stop_at
+
+pytestmark = pytest.mark.slow
+STEPS = 900
+HINDSIGHT = {
+    "replay_buffer_class": canter.HerReplayBuffer,
+    "replay_buffer_kwargs": {"copy_info_dict": True},
+    "policy": "MultiInputPolicy",
+}
+CASES = {
+    "falling epsilon": lambda: {"train_freq": 2, "exploration_fraction": 1.0},
+    "priorities in a full ring": lambda: {"prioritized": True, "buffer_size": 512, "n_steps": 3},
+    "a target that moves": lambda: {"target_update_interval": 101},
+    "filler steps": lambda: {"env": gymnasium.make_vec("CartPole-v1", 2), "gradient_steps": 1},
+    "wandering noise": lambda: {
+        "algorithm": "TD3",
+        "action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(1), np.ones(1)),
+    },
+    "further: stacked frames": lambda: {"frame_stack": 3, "n_envs": 2, "buffer_size": 800},
+    "further: a VecEnv": lambda: {"env": make_vec_env("CartPole-v1", 2)},
+    "further: masks": lambda: {"env": InfoMasked},
+    "further: hindsight": lambda: {"env": lambda: BitFlip(4), **HINDSIGHT},
+}
+
+
+def train(callback=None, how=None, **settings):
+    """The model, its log, and the chunks that its replay was given."""
+    rows = []
+    model = stepwise(loggers=[lambda row, step: rows.append((step, row))], **settings)
+    chunks = spy(model._trainer.store, "add")
+    model.learn(STEPS, callback, **how or {})
+    log = [(step, {k: x for k, x in row.items() if "time/" not in k}) for step, row in rows]
+    return model, log, len(chunks)
+
+
+def replayed(model):
+    """A large sample, with its importance weights."""
+    batch, found = model._trainer.store.sample(Update(5000)), []
+    map_arrays(lambda x: found.append(np.asarray(x).tobytes()), batch)
+    return found
+
+
+def assert_alike(one, other):
+    assert same_weights(one, other) and one._trainer.progress == other._trainer.progress
+    assert [x["r"] for x in one.ep_info_buffer] == [x["r"] for x in other.ep_info_buffer]
+    assert replayed(one) == replayed(other)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.further("further")
+def test_a_run_learns_stores_and_logs_the_same_with_a_listener(case):
+    alone, log, chunks = train(**CASES[case]())
+    watched, watched_log, watched_chunks = train(stop_at(-1), **CASES[case]())
+    assert_alike(alone, watched)
+    assert log == watched_log and chunks < watched_chunks - 50
+
+
+def test_evaluations_fall_on_their_own_steps():
+    how = {"eval_freq": 41, "n_eval_episodes": 1}
+    (_, log, chunks), (_, expected, _) = (train(x, how, train_freq=2) for x in (None, stop_at(-1)))
+    assert log == expected and chunks < STEPS / 2 - 40
+    assert sum("eval/mean_reward" in row for _, row in log) == STEPS // 41
+
+
+class Meddling(gymnasium.Wrapper):
+    """CartPole, which calls `meddle(step, reward)` for its reward."""
+
+    def __init__(self, meddle=lambda step, reward: reward):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.meddle, self.steps = meddle, 0
+
+    def step(self, action):
+        seen, reward, *rest = self.env.step(action)
+        self.steps += 1
+        return seen, self.meddle(self.steps, reward), *rest
+
+
+def test_an_environment_sees_the_newest_model_and_can_change_it():
+    def run(callback):
+        def meddle(step, reward):
+            values.append(model.predict_q_values(np.zeros(4, np.float32)).tobytes())
+            if step in (750, 803):
+                model.train_freq = 3 - model.train_freq
+            return reward
+
+        model, values = stepwise(env=Meddling(meddle)), []
+        return model.learn(STEPS, callback), values
+
+    (alone, values), (watched, expected) = run(None), run(stop_at(-1))
+    assert_alike(alone, watched)
+    assert values == expected
+
+
+def test_a_curriculum_is_told_after_every_update():
+    env, told = Meddling(), []
+    env.set_training_progress = lambda progress, _: told.append(progress)
+    stepwise(env=env).learn(STEPS)
+    assert len(told) == STEPS
+
+
+@pytest.mark.parametrize("at", [785, 788])
+def test_an_error_costs_only_the_rollout_that_it_broke_off(at):
+    def run(callback):
+        env = Meddling(lambda step, reward: np.nan if step == at else reward)
+        model = stepwise(env=env, train_freq=2, prioritized=True)
+        with pytest.raises(NonFiniteError, match=f"step {at}"):
+            model.learn(STEPS, callback)
+        assert len(model._trainer.store) == (at - 1) // 2 * 2
+        return model.learn(50, reset_num_timesteps=False)
+
+    assert_alike(run(None), run(stop_at(-1)))
+
+
+@pytest.mark.parametrize("at", [786, 787])
+def test_a_signal_stops_it_on_that_step_and_the_run_resumes_exactly(
+    at, default_signals, monkeypatch
+):
+    def interrupt(step, reward):
+        if step == at:
+            signal.raise_signal(signal.SIGINT)
+        return reward
+
+    settings, expected, expect = {"train_freq": 2, "prioritized": True}, [], Replay.expect
+    monkeypatch.setattr(Replay, "expect", lambda *x: expected.append(x[0].added) or expect(*x))
+    model = stepwise(env=Meddling(interrupt), run_dir="run", **settings)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(STEPS, log_interval=None)
+    assert model.num_timesteps == at and expected[-1] == (at - 3) // 2 * 2
+    resumed = canter.resume(shutil.copytree("run", "copy"), Meddling)
+    assert_alike(resumed, stepwise(env=Meddling, **settings).learn(STEPS))
+    model.learn(STEPS - at, reset_num_timesteps=False)
+    assert same_weights(model, resumed)
