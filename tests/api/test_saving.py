@@ -6,6 +6,7 @@ from pathlib import Path
 
 import equinox as eqx
 import gymnasium
+import jax
 import numpy as np
 import optax
 import pytest
@@ -184,6 +185,18 @@ def test_wrappers_and_optimisers_are_asked_for_only_when_needed():
     with pytest.raises(ValueError, match="optimizer_class=.*rule"):
         canter.load("again", "CartPole-v1", wrappers=wrappers).learn(16)
     loaded = canter.load("again", "CartPole-v1", wrappers=wrappers, optimizer_class=rule)
+    assert same_weights(*(m.learn(16, reset_num_timesteps=False) for m in (model, loaded)))
+
+
+@pytest.mark.slow
+def test_an_optimiser_with_bfloat16_moments_and_a_random_key_goes_on_exactly():
+    def rule(learning_rate):
+        noise = optax.add_noise(0.01, 0.55, jax.random.key(0))
+        return optax.chain(noise, optax.adam(learning_rate, mu_dtype="bfloat16"))
+
+    model = small(policy_kwargs={"optimizer_class": rule}).learn(16)
+    model.save("agent")
+    loaded = canter.load("agent", "CartPole-v1", optimizer_class=rule)
     assert same_weights(*(m.learn(16, reset_num_timesteps=False) for m in (model, loaded)))
 
 

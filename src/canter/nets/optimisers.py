@@ -122,6 +122,21 @@ class Optimiser:
             name: _CHECKS[name](f"optimizer_kwargs[{name!r}]", value) if self._flat else value
             for name, value in kwargs.items()
         }
+        if not (self._flat or isinstance(kind, Absent)):
+            self._try_out(getattr(kind, "__name__", brief(kind)))
+
+    def _try_out(self, name: str) -> None:
+        def step(weights: Array) -> Any:
+            state = _storable(self._rule(1.0).init(self._view(weights)))
+            return self.step(weights, state, weights, jnp.float32(1))
+
+        try:
+            jax.eval_shape(step, self._packing.initial)
+        except TypeError as error:
+            raise SettingTypeError(
+                f"The optimiser {name} cannot take a step: {str(error).splitlines()[0]}. Use an "
+                "optax rule that takes a learning_rate and needs only the gradient and the weights."
+            ) from error
 
     def _rule(self, learning_rate: Any) -> Any:
         return self._make(learning_rate=learning_rate, **self._kwargs)
@@ -130,32 +145,57 @@ class Optimiser:
         return flat if self._flat else self._packing.arrays(flat)
 
     def initial_state(self) -> Arrays:
-        def leaves(weights: Array) -> list[Array]:
-            return jax.tree.leaves(self._rule(1.0).init(self._view(weights)))
+        def leaves(weights: Array) -> Arrays:
+            return _storable(self._rule(1.0).init(self._view(weights)))
 
         # As NumPy arrays, which is how a loaded model has them: both then compile alike.
         return tuple(np.asarray(leaf) for leaf in jax.jit(leaves)(self._packing.initial))
 
     @functools.cached_property
-    def _structure(self) -> Any:
+    def _layout(self) -> tuple[list[Any], Any]:
+        """The shapes and dtypes of the rule's own state, and its structure."""
+
         def init(weights: Array) -> Any:
             return self._rule(1.0).init(self._view(weights))
 
-        return jax.tree.structure(jax.eval_shape(init, self._packing.initial))
+        return jax.tree.flatten(jax.eval_shape(init, self._packing.initial))
 
     @property
     def size(self) -> int:
         """The number of arrays in its state."""
-        return self._structure.num_leaves
+        return len(self._layout[0])
 
     def step(
         self, weights: Array, state: Arrays, gradient: Array, learning_rate: Array
     ) -> tuple[Array, Arrays]:
         rule, view = self._rule(learning_rate), self._view(weights)
-        before = jax.tree.unflatten(self._structure, state)
+        own, structure = self._layout
+        before = jax.tree.unflatten(structure, map(_restored, state, own))
         updates, after = rule.update(self._view(gradient), before, view)
         flat = updates if self._flat else jnp.concatenate([x.ravel() for x in updates])
-        return weights + flat, tuple(jax.tree.leaves(after))
+        return weights + flat, _storable(after)
+
+
+def _is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _is_exotic(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating) and not np.issubdtype(array.dtype, np.floating)
+
+
+def _storable(state: Any) -> Arrays:
+    """NumPy and our files have no random keys, bfloat16 or float8. Nothing is lost this way."""
+    return tuple(
+        jax.random.key_data(x) if _is_key(x) else x.astype(jnp.float32) if _is_exotic(x) else x
+        for x in jax.tree.leaves(state)
+    )
+
+
+def _restored(stored: Array, own: Any) -> Array:
+    if _is_key(own):
+        return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(jnp.zeros((), own.dtype)))
+    return stored.astype(own.dtype) if _is_exotic(own) else stored
 
 
 def clip_by_norm(gradient: Array, limit: Array) -> Array:
