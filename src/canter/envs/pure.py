@@ -14,6 +14,7 @@ from jax.extend.core import Literal
 from canter.core.errors import CanterError, EnvError, SettingError, SpaceError, brief
 from canter.core.records import Arrays
 from canter.core.spaces import Layout, Leaf
+from canter.core.traces import nested
 
 
 class Moved(NamedTuple):
@@ -30,12 +31,10 @@ class Moved(NamedTuple):
 
 def _constants(traced: Any) -> Iterator[Any]:
     """The arrays that a traced function holds, at any depth."""
-    yield from getattr(traced, "consts", ())
-    for equation in getattr(traced, "jaxpr", traced).eqns:
-        yield from (x.val for x in equation.invars if isinstance(x, Literal) and np.ndim(x.val))
-        for inner in jax.tree.leaves(equation.params):
-            if hasattr(inner, "eqns"):
-                yield from _constants(inner)
+    for each in nested(traced):
+        yield from getattr(each, "consts", ())
+        for equation in each.eqns:
+            yield from (x.val for x in equation.invars if isinstance(x, Literal) and np.ndim(x.val))
 
 
 def _bytes(array: Any) -> bytes:

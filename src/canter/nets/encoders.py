@@ -13,9 +13,9 @@ from jax import Array
 from canter.core.errors import SettingError, SettingTypeError, SpaceError, brief
 from canter.core.settings import refuse_unknown, whole
 from canter.core.spaces import Layout, Leaf, replace_leaves
+from canter.core.traces import convolves
 from canter.nets.inputs import Inputs
 from canter.nets.layers import Conv, Dense, Initialiser
-from canter.nets.lowering import operations
 
 # (channels, kernel, stride). The first is from Mnih et al. 2015, and needs 36 pixels a side.
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -150,8 +150,7 @@ def is_heavy(encoder: Any, inputs: Inputs) -> bool:
     runs several times slower inside a compiled loop: two reasons to drive the loop from Python."""
     if isinstance(encoder, Encoder):
         return any(encoder.cnns)
-    traced = jax.make_jaxpr(lambda leaves: encoder(leaves))(inputs.example())
-    return "conv_general_dilated" in operations(traced)
+    return convolves(jax.make_jaxpr(lambda leaves: encoder(leaves))(inputs.example()))
 
 
 def _is_turned(leaf: Leaf) -> bool:

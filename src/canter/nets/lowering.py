@@ -6,7 +6,7 @@ on the weights run once, when the weights are bound. What has no rule here, or i
 gain from XLA, is left to `jax.jit` by the caller.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,16 +54,6 @@ class _Line(NamedTuple):
     expression: str | None  # None where there is no rule
     sources: Sequence[str]
     work: int
-
-
-def operations(jaxpr: Any) -> Iterator[str]:
-    """The names of all primitives in a traced function, at any depth."""
-    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-        yield equation.primitive.name
-        for value in equation.params.values():
-            for inner in value if isinstance(value, tuple) else (value,):
-                if hasattr(inner, "eqns"):
-                    yield from operations(inner)
 
 
 def lower(closed_jaxpr: Any, bound: int) -> Callable[..., Callable[..., tuple]] | None:

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from canter.core.records import Arrays, Params
-from canter.nets.lowering import lower, operations
+from canter.core.traces import convolves
+from canter.nets.lowering import lower
 from canter.ops import compiler
 from canter.run.worker import InNumpy
 
@@ -39,10 +40,10 @@ class Forward:
         self._others_read = [id(var) in read for var in others]
         self.layer_ends = _layer_ends(traced)
         self._cuts = self.layer_ends if arrays[0].size > _LARGE else []
-        count, convolves = len(self._cuts) + 1, "conv_general_dilated" in operations(traced)
+        count = len(self._cuts) + 1
         self._jitted = jax.jit(
             lambda *x: whole(jax.numpy.concatenate(x[:count]), *x[count:]),
-            compiler_options=compiler.for_convolutions() if convolves else None,
+            compiler_options=compiler.for_convolutions() if convolves(traced) else None,
         )
 
     @property

@@ -1,0 +1,19 @@
+"""Looking into a function that JAX has traced."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def nested(traced: Any) -> Iterator[Any]:
+    """The trace itself, and those of its calls, loops and branches at any depth."""
+    yield traced
+    for equation in traced.eqns:
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple | list) else (value,):
+                if hasattr(inner, "eqns"):
+                    yield from nested(inner)
+
+
+def convolves(traced: Any) -> bool:
+    names = (equation.primitive.name for each in nested(traced) for equation in each.eqns)
+    return "conv_general_dilated" in names
