@@ -189,10 +189,11 @@ def test_wrappers_and_optimisers_are_asked_for_only_when_needed():
 
 
 @pytest.mark.slow
-def test_an_optimiser_with_bfloat16_moments_and_a_random_key_goes_on_exactly():
+def test_an_optimiser_with_bfloat16_a_random_key_and_a_plain_number_goes_on_exactly():
     def rule(learning_rate):
         noise = optax.add_noise(0.01, 0.55, jax.random.key(0))
-        return optax.chain(noise, optax.adam(learning_rate, mu_dtype="bfloat16"))
+        counter = optax.GradientTransformation(lambda _: 0, lambda x, count, _: (x, count + 1))
+        return optax.chain(noise, counter, optax.adam(learning_rate, mu_dtype="bfloat16"))
 
     model = small(policy_kwargs={"optimizer_class": rule}).learn(16)
     model.save("agent")

@@ -57,6 +57,7 @@ def options(**values):
         (options(optimizer_class=optax.adam(1e-3)), "not yet called"),
         (options(optimizer_class=optax.lbfgs), "lbfgs cannot take a step.*needs only the gradient"),
         (options(optimizer_class=optax.polyak_sgd), "polyak_sgd cannot take a step"),
+        (options(optimizer_class=optax.contrib.sophia), "sophia cannot take a step"),
         (options(optimizer_kwargs={"beta": 0.9}), "Did you mean 'betas'"),
         (options(optimizer_kwargs={"lr": 0.9}), "on the algorithm"),
         (options(lstm_hidden_size=8), "needs a recurrent policy"),

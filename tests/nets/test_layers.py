@@ -25,10 +25,10 @@ def test_first_weights_are_orthogonal_with_the_gain(init, shape):
     np.testing.assert_allclose(np.linalg.svd(weight, compute_uv=False), 2, rtol=1e-5)
 
 
-@pytest.mark.parametrize("costly_next", [False, True])
-def test_dense_has_the_gradient_of_a_plain_product(init, costly_next):
+@pytest.mark.parametrize("before_tanh", [False, True])
+def test_dense_has_the_gradient_of_a_plain_product(init, before_tanh):
     dense, x = Dense(3, 4, init), init.uniform(1, 5, 2, 3)
-    ours = jax.grad(lambda d, x: jnp.sin(d(x, costly_next)).sum(), (0, 1))(dense, x)
+    ours = jax.grad(lambda d, x: jnp.sin(d(x, before_tanh)).sum(), (0, 1))(dense, x)
     plain = jax.grad(lambda d, x: jnp.sin(x @ d.weight + d.bias).sum(), (0, 1))(dense, x)
     assert_trees_close(ours, plain)
 

@@ -29,7 +29,12 @@ CASES = {
     "falling epsilon": lambda: {"train_freq": 2, "exploration_fraction": 1.0},
     "priorities in a full ring": lambda: {"prioritized": True, "buffer_size": 512, "n_steps": 3},
     "a target that moves": lambda: {"target_update_interval": 101},
-    "filler steps": lambda: {"env": gymnasium.make_vec("CartPole-v1", 2), "gradient_steps": 1},
+    "filler steps": lambda: {"env": gymnasium.make_vec("CartPole-v1", 2)},
+    "rows of filler alone": lambda: {
+        "env": gymnasium.make_vec("CartPole-v1", 1, max_episode_steps=6),
+        "learning_starts": 300,
+        "buffer_size": 600,
+    },
     "wandering noise": lambda: {
         "algorithm": "TD3",
         "action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(1), np.ones(1)),
@@ -61,6 +66,7 @@ def replayed(model):
 def assert_alike(one, other):
     assert same_weights(one, other) and one._trainer.progress == other._trainer.progress
     assert [x["r"] for x in one.ep_info_buffer] == [x["r"] for x in other.ep_info_buffer]
+    assert one._trainer.store.ring.head == other._trainer.store.ring.head
     assert replayed(one) == replayed(other)
 
 
@@ -78,6 +84,26 @@ def test_evaluations_fall_on_their_own_steps():
     (_, log, chunks), (_, expected, _) = (train(x, how, train_freq=2) for x in (None, stop_at(-1)))
     assert log == expected and chunks < STEPS / 2 - 40
     assert sum("eval/mean_reward" in row for _, row in log) == STEPS // 41
+
+
+def test_minibatches_that_a_loaded_replay_drew_ahead_do_not_hide_steps_from_the_statistics():
+    def run(callback):
+        model = stepwise(normalize=True)
+        model.load_replay_buffer("replay")
+        assert model._trainer.store.draws_ahead
+        return model.learn(40, callback)
+
+    stepwise().learn(703).save_replay_buffer("replay")
+    assert_alike(run(None), run(stop_at(-1)))
+
+
+def test_the_policy_takes_over_from_a_prefill_on_time():
+    def run(callback):
+        model = stepwise(train_freq=2).learn(704)
+        model.learning_starts = 705
+        return model.learn(40, callback)
+
+    assert_alike(run(None), run(stop_at(-1)))
 
 
 class Meddling(gymnasium.Wrapper):
@@ -144,6 +170,7 @@ def test_a_signal_stops_it_on_that_step_and_the_run_resumes_exactly(
     with pytest.raises(KeyboardInterrupt):
         model.learn(STEPS, log_interval=None)
     assert model.num_timesteps == at and expected[-1] == (at - 3) // 2 * 2
+    assert model._trainer.progress.updates == (at - 701) // 2
     resumed = canter.resume(shutil.copytree("run", "copy"), Meddling)
     assert_alike(resumed, stepwise(env=Meddling, **settings).learn(STEPS))
     model.learn(STEPS - at, reset_num_timesteps=False)

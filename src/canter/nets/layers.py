@@ -99,17 +99,17 @@ def _fused(x: Array, weight: Array) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(costly_next: bool, x: Array, weight: Array) -> Array:
+def _product(before_tanh: bool, x: Array, weight: Array) -> Array:
     """A few rows may be acted on in NumPy, where nothing fuses."""
     rows = x.shape[0]
     many = isinstance(rows, int) and rows * weight.shape[1] >= 2**15
     return _fused(x, weight) if many else x @ weight
 
 
-def _product_forward(costly_next: bool, x: Array, weight: Array) -> tuple:
-    """XLA keeps what a costly activation gives. With a cheap one, it would work the fused sum out
-    again in each step of the gradient that reads it."""
-    return _fused(x, weight) if costly_next else _product(False, x, weight), (x, weight)
+def _product_forward(before_tanh: bool, x: Array, weight: Array) -> tuple:
+    """XLA keeps what a tanh gives. After a ReLU it would work the fused sum out again in each step
+    of the gradient that reads it."""
+    return _fused(x, weight) if before_tanh else _product(False, x, weight), (x, weight)
 
 
 def _product_backward(_: bool, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
@@ -132,8 +132,8 @@ class Dense(eqx.Module):
     def __init__(self, inputs: int, outputs: int, init: Initialiser, gain: float = 2**0.5) -> None:
         self.weight, self.bias = init.affine(inputs, outputs, gain)
 
-    def __call__(self, x: Array, costly_next: bool = False) -> Array:
-        return _product(costly_next, x, self.weight) + self.bias
+    def __call__(self, x: Array, before_tanh: bool = False) -> Array:
+        return _product(before_tanh, x, self.weight) + self.bias
 
 
 class LayerNorm(eqx.Module):

@@ -91,7 +91,7 @@ def check_optimiser_class(name: str, value: Any) -> Any:
         given = value if isinstance(value, str) else value.__name__
         if given.lower() not in _NAMED:
             raise SettingError(
-                f"Unknown {name} {given!r}. {suggestion(given, _NAMED)} Any optax optimiser, "
+                f"Unknown {name} {given!r}. {suggestion(given, _NAMED)} An optax optimiser, "
                 "such as optax.lion, works too."
             )
         return given.lower()
@@ -132,9 +132,10 @@ class Optimiser:
 
         try:
             jax.eval_shape(step, self._packing.initial)
-        except TypeError as error:
+        except (AttributeError, TypeError, ValueError) as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
             raise SettingTypeError(
-                f"The optimiser {name} cannot take a step: {str(error).splitlines()[0]}. Use an "
+                f"The optimiser {name} cannot take a step: {reason}. Use an "
                 "optax rule that takes a learning_rate and needs only the gradient and the weights."
             ) from error
 
@@ -188,7 +189,7 @@ def _storable(state: Any) -> Arrays:
     """NumPy and our files have no random keys, bfloat16 or float8. Nothing is lost this way."""
     return tuple(
         jax.random.key_data(x) if _is_key(x) else x.astype(jnp.float32) if _is_exotic(x) else x
-        for x in jax.tree.leaves(state)
+        for x in map(jnp.asarray, jax.tree.leaves(state))
     )
 
 

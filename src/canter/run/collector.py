@@ -29,7 +29,7 @@ class Watch:
         self.reads_infos = False
         self.may_span = 1  # iterations that the next UPDATED may stand for
         self.spanned = 1  # and those that the last one did
-        self.may_finish = math.inf  # it follows the iteration by which so many episodes have ended
+        self.may_finish = math.inf  # episodes, after which the next UPDATED is due at once
         self.seconds = {"environment": 0.0, "updating": 0.0}
 
 

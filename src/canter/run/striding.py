@@ -23,7 +23,8 @@ _LONGEST = 16  # steps of a rollout: longer ones would gain little
 class Strider(Collector):
     def can_stride(self, job: Collect) -> bool:
         by_step = all(noise.held == "step" for noise in self._policy.noise)
-        return by_step and job.steps <= _LONGEST and not self._open
+        scripted = job.scripted_until or job.scripted_steps > 0
+        return by_step and job.steps <= _LONGEST and not (scripted or self._open)
 
     def unwatched(self, job: Collect, progress: Progress, watch: Watch) -> bool:
         """Whether the listener needs to hear nothing until this rollout is over."""
@@ -33,70 +34,74 @@ class Strider(Collector):
             and watch.spanned < watch.may_span
         )
 
+    def begin_stride(self, job: Collect, params: Params) -> None:
+        shape = job.steps * _ROLLOUTS, self._envs.count
+        self._open_chunk(job._replace(steps=shape[0]), params)
+        self._noise = [np.zeros((*shape, *x.shape), np.float32) for x in self._policy.noise]
+
     def stride(
         self,
-        first: tuple[Collect, Params],
+        job: Collect,
         later: Iterable[tuple[Collect, Params]],
         progress: Progress,
         script: Script,
         watch: Watch,
-    ) -> None:
-        """Take rollouts that differ only in epsilon. Each is asked for after the one before."""
-        job, params = first
-        length, kinds = job.steps, self._policy.noise
-        shape = length * _ROLLOUTS, self._envs.count
-        self._open_chunk(job._replace(steps=shape[0]), params)
-        self._noise = [np.zeros((*shape, *noise.shape), np.float32) for noise in kinds]
-        bind, tables = self._compiled(params).bind, list(zip(kinds, self._noise))
+    ) -> bool:
+        """Take its rollout, and later ones that differ only in epsilon, each asked for in turn.
+
+        Returns whether a signal broke it off: nothing else wakes the listener here.
+        """
+        length, params = job.steps, self.chunk.params
+        bind, tables = self._compiled(params).bind, list(zip(self._policy.noise, self._noise))
 
         def acts() -> Iterator[Iterator[Act]]:
-            for own, weights in itertools.chain([first], later):
+            for own, weights in itertools.chain([(job, params)], later):
                 rows = slice(self.filled, self.filled + length)
                 for noise, table in tables:
                     table[rows] = noise.draw(self._generators, length, own.epsilon)
                 yield itertools.repeat(bind(weights), length)
 
         for _ in self._steps(job, itertools.chain.from_iterable(acts()), progress, script, watch):
-            if self.filled % length:  # only a signal wakes the listener here
-                return
+            return True
+        return False
 
-    def keep_last(self, job: Collect, params: Params) -> None:
-        """Make the rollout that a stride broke off the whole chunk, for `fill` to finish."""
-        start = self.filled - self.filled % job.steps
-        part = self.chunk.part(start, start + job.steps)
-        self.chunk, self.filled = (
-            part._replace(state=self._state, params=params),
-            self.filled - start,
-        )
-        self._noise = [table[start : start + job.steps] for table in self._noise]
-        self.complete = False
+    def keep_rollout(self, start: int, job: Collect, params: Params) -> None:
+        """Make the one that was broken off the whole chunk, for `fill` to finish."""
+        stop = start + job.steps
+        self.chunk = self.chunk.part(start, stop)._replace(state=self._state, params=params)
+        self._noise = [table[start:stop] for table in self._noise]
+        self.filled -= start
+        self.complete = self.full
 
 
 class StridingTrainer(Trainer):
     store: Any
     _stepper = Strider
+    _counted = 0  # the run's steps at the end of the last rollout that was counted
 
     def _collect(self, job: Collect, watch: Watch) -> Generator[Event, None, None]:
-        collector, store, progress, watch.spanned = self.collector, self.store, self.progress, 1
+        collector, store, progress = self.collector, self.store, self.progress
+        watch.spanned = 1
         if not (
             isinstance(collector, Strider)
             and isinstance(store, Replay)
             and store.draws_ahead
+            and not (self.normaliser or self._gauges)  # which read each rollout
             and collector.can_stride(job)
             and collector.unwatched(job, progress, watch)
         ):
             yield from super()._collect(job, watch)
             return
-        began = self._counted = progress.steps
-        later = self._later(job, collector, watch)
+        self._counted, broken_off = progress.steps, False
+        collector.begin_stride(job, self.params)
         try:
-            collector.stride((job, self.params), later, progress, self.script, watch)
-        finally:  # an error costs only the rollout that it broke off
-            whole = collector.filled - collector.filled % job.steps
-            if whole and progress.steps > began:
+            later = self._later(job, collector, watch)
+            broken_off = collector.stride(job, later, progress, self.script, watch)
+        finally:  # an error costs only the rollout that it fell in
+            if whole := (collector.filled - broken_off) // job.steps * job.steps:
                 store.add(collector.chunk.part(0, whole))
-        if broken_off := collector.filled > whole:
-            collector.keep_last(job, self.params)
+        if broken_off:
+            collector.keep_rollout(whole, job, self.params)
         else:
             self._count_rollout()
         progress.stored = store.added
@@ -104,7 +109,7 @@ class StridingTrainer(Trainer):
             yield Event.STEPPED
 
     def _count_rollout(self) -> int:
-        """Returns its steps, unless it has been counted."""
+        """Count the steps that are new since the last call, return them, and have an update due."""
         progress = self.progress
         steps, self._counted = progress.steps - self._counted, progress.steps
         progress.rollout_steps += steps
