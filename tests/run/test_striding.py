@@ -1,7 +1,9 @@
 """Rollouts that share a chunk, against the same run with a listener at every step."""
 
+import functools
 import shutil
 import signal
+import threading
 
 import gymnasium
 import numpy as np
@@ -153,6 +155,40 @@ def test_an_error_costs_only_the_rollout_that_it_broke_off(at):
         return model.learn(50, reset_num_timesteps=False)
 
     assert_alike(run(None), run(stop_at(-1)))
+
+
+@pytest.mark.parametrize("kind", ["DQN", "PPO"])
+def test_episodes_that_ended_before_an_error_are_counted(kind):
+    env = gymnasium.wrappers.TimeLimit(Meddling(lambda step, x: np.nan if step == 788 else x), 5)
+    make = stepwise if kind == "DQN" else functools.partial(canter.PPO, "MlpPolicy")
+    model = make(env=env, stats_window_size=1000)
+    with pytest.raises(NonFiniteError):
+        model.learn(STEPS, log_interval=None)
+    assert len(model.ep_info_buffer) == 787 // 5
+
+
+def test_an_info_that_cannot_be_copied_costs_only_its_own_step():
+    class Locking(gymnasium.Wrapper):
+        def step(self, action):
+            *rest, info = self.env.step(action)
+            return *rest, info | {"lock": threading.Lock()} if model.num_timesteps == 787 else info
+
+    model = stepwise(env=Locking(BitFlip(4)), **HINDSIGHT)
+    with pytest.raises(TypeError, match="lock"):
+        model.learn(STEPS)
+    assert len(model._trainer.store) == model._trainer.store.ring.head == 787
+
+
+def test_a_replay_saved_from_inside_a_step_counts_the_steps_that_it_holds():
+    def save(step, reward):
+        if step == 788:
+            model.save_replay_buffer("replay")
+        return reward
+
+    model, other = stepwise(env=Meddling(save)), stepwise()
+    model.learn(800)
+    other.load_replay_buffer("replay")
+    assert 787 - 16 <= other._trainer.store.added == len(other._trainer.store) < 787
 
 
 @pytest.mark.parametrize("at", [786, 787])

@@ -71,6 +71,7 @@ class Session:
                     finished = self._listen()
                 self._end(finished)
             except (Exception, KeyboardInterrupt) as error:
+                self._count_episodes()
                 if not self._checkpoints:
                     raise
                 signal = self._signal

@@ -190,7 +190,7 @@ class Replay:
             "selector": self.selector.get_state(),
             "ids": self._live_ids(),
             "low": self._low,
-            "added": self.added,
+            "added": self.added - self._expected,
             "hand": self._hand and self._hand.get_state(),
         }
 

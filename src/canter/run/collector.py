@@ -121,6 +121,8 @@ class Collector:
             started = clock()
             step(action, chunk, t)
             seconds["environment"] += clock() - started
+            if infos is not None:
+                infos.append([copy.deepcopy(envs.info(slot)) for slot in range(envs.count)])
             if state:
                 self._state = state = results[state_at:extras_at]
             self.filled = t + 1
@@ -129,8 +131,6 @@ class Collector:
                 progress.rollout_episodes += int((chunk.terminated[t] | chunk.truncated[t]).sum())
             if appraisal and 1 in chunk.truncated[t].tobytes():
                 chunk.errors[t] = self._value(act, self._finals(t))  # kept there until the end
-            if infos is not None:
-                infos.append([copy.deepcopy(envs.info(slot)) for slot in range(envs.count)])
             if envs.steps >= watch.wake_at:
                 self.complete = progress.rollout_episodes >= episodes if episodes else self.full
                 yield
