@@ -163,7 +163,7 @@ def test_episodes_that_ended_before_an_error_are_counted(kind):
     make = stepwise if kind == "DQN" else functools.partial(canter.PPO, "MlpPolicy")
     model = make(env=env, stats_window_size=1000)
     with pytest.raises(NonFiniteError):
-        model.learn(STEPS, log_interval=None)
+        model.learn(2048, log_interval=None)
     assert len(model.ep_info_buffer) == 787 // 5
 
 
