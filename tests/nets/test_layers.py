@@ -26,8 +26,9 @@ def test_first_weights_are_orthogonal_with_the_gain(init, shape):
 
 
 @pytest.mark.parametrize("before_tanh", [False, True])
-def test_dense_has_the_gradient_of_a_plain_product(init, before_tanh):
-    dense, x = Dense(3, 4, init), init.uniform(1, 5, 2, 3)
+@pytest.mark.parametrize("shape", [(3, 4), (16, 2), (1024, 512)], ids=["first", "head", "large"])
+def test_dense_has_the_gradient_of_a_plain_product(init, shape, before_tanh):
+    dense, x = Dense(*shape, init), init.uniform(1, 5, 2, shape[0])
     ours = jax.grad(lambda d, x: jnp.sin(d(x, before_tanh)).sum(), (0, 1))(dense, x)
     plain = jax.grad(lambda d, x: jnp.sin(x @ d.weight + d.bias).sum(), (0, 1))(dense, x)
     assert_trees_close(ours, plain)

@@ -119,6 +119,8 @@ def _product_backward(_: bool, saved: tuple[Array, Array], cotangent: Array) -> 
     inputs, outputs = x.reshape(-1, len(weight)), cotangent.reshape(-1, weight.shape[1])
     if weight.shape[1] * 8 <= len(weight):  # a head, whose outputs are the cheaper side to turn
         return _fused(cotangent, weight.T), apart(apart(outputs.T) @ inputs).T
+    if len(inputs) <= 64 and weight.size >= 2**19:  # a few rows are cheaper to turn than these
+        return apart(weight @ apart(outputs.T)).T.reshape(x.shape), apart(inputs.T) @ outputs
     return cotangent @ weight.T, apart(inputs.T) @ outputs
 
 
