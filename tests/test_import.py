@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 LAZY = """
 import gc, weakref
 
@@ -23,9 +25,11 @@ def after_import(before):
     return subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 
+@pytest.mark.slow
 def test_importing_leaves_the_programs_objects_collectable():
     assert after_import("") == ["True", "False", "True"]
 
 
+@pytest.mark.slow
 def test_importing_keeps_a_collector_that_is_off_and_frozen():
     assert after_import("gc.disable(); gc.freeze()") == ["False", "True", "True"]

@@ -189,6 +189,7 @@ def test_awac_prefers_what_paid_in_random_data_and_cloning_does_not(continuous):
     assert score(100) > 0.85 and score(600) < 0.65
 
 
+@pytest.mark.slow
 def test_the_offline_phases_run_once_need_only_spaces_and_mix_with_new_steps():
     steps, env = {"cloning_steps": 4, "offline_steps": 60, "dataset": arrays()}, Counter()
     model = small(env, "AWAC", **steps).learn(64)

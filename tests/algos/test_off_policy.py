@@ -302,6 +302,7 @@ def briefly_trained(algorithm, **settings):
 unchanged = functools.cache(briefly_trained)
 
 
+@pytest.mark.slow
 def test_dealing_a_large_update_out_to_threads_changes_no_weight(monkeypatch):
     found = []
     for cores in 1, 2:

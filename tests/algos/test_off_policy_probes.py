@@ -104,6 +104,7 @@ def test_the_action_follows_the_context_unless_it_is_hidden(task):
 
 
 @pytest.mark.parametrize("alpha", [0.5, 2])
+@pytest.mark.slow
 def test_a_bandits_soft_policy_is_the_softmax_of_its_values(alpha):
     pay = np.array([0, 1, 0.4])
     env = Bandit(box(1), spaces.Discrete(3), lambda _: [1.0], lambda _, action: pay[action])

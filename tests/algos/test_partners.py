@@ -36,6 +36,7 @@ class Told(Counter):
 NAMES = {"partners": ["a", "bb", "ccc"]}
 
 
+@pytest.mark.slow
 def test_each_slot_is_told_between_episodes_and_returns_are_logged_by_partner():
     model = small(Told, "PartnerPPO", n_envs=2, run_dir="r", **NAMES).learn(128).learn(128)
     for env in model._envs.envs:
@@ -51,6 +52,7 @@ def test_each_slot_is_told_between_episodes_and_returns_are_logged_by_partner():
 
 
 @pytest.mark.parametrize(("length", "calls"), [(24, 1), (48, 1), (4, 9)])
+@pytest.mark.slow
 def test_long_episodes_and_short_runs_give_every_partner_its_share(length, calls):
     model = small(lambda: Told(length), "PartnerPPO", **NAMES)
     for _ in range(calls):
@@ -83,6 +85,7 @@ def test_logits_and_values_add_and_the_penalty_is_the_l1_distance():
     assert found == pytest.approx(wanted, 1e-4)
 
 
+@pytest.mark.slow
 def test_adapting_trains_the_new_module_and_nothing_else():
     options = {"optimizer_class": "adamw", "optimizer_kwargs": {"weight_decay": 0.1}}
     model = small(Told, "PartnerPPO", normalize=True, policy_kwargs=options, **NAMES).learn(48)

@@ -96,6 +96,7 @@ def test_the_ratio_is_against_the_weights_that_acted():
     assert update(model, chunk, [[range(8)]], changed).metrics()["approx_kl"] > 0.1
 
 
+@pytest.mark.slow
 def test_target_kl_ends_an_update_without_taking_the_offending_step():
     settings = {"batch_size": 16, "learning_rate": 0.01}
     stopped = small(n_epochs=6, target_kl=1e-6, **settings).learn(16)

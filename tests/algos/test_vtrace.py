@@ -106,6 +106,7 @@ def test_appos_ratio_is_against_the_target_or_half_the_behaviour():
     ],
 )
 @pytest.mark.parametrize("interval", [1, 3])
+@pytest.mark.slow
 def test_the_ratio_is_one_unless_the_actor_lags(env, settings, interval):
     masked = env is InfoMasked  # one action is legal, and so certain under any weights
     options = {"n_envs": 2, "publish_interval": interval, "learning_rate": 0.01, **settings}

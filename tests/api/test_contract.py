@@ -221,6 +221,7 @@ def test_an_impossible_schedule_value_stops_with_the_last_good_weights(algorithm
 
 
 @pytest.mark.further(RELATIVES)
+@pytest.mark.slow
 def test_the_rollout_length_changes_and_the_optimiser_goes_on(algorithm):
     length = "n_steps" if algorithm in ROLLOUTS else "train_freq"
 

@@ -51,6 +51,7 @@ class Global(Sampled):
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
+@pytest.mark.slow
 def test_evaluation_never_changes_the_training(algorithm):
     def trained(**given):
         np.random.seed(0), random.seed(0)

@@ -206,6 +206,7 @@ class Hooked(Counter):
         vars(self).update(state)
 
 
+@pytest.mark.slow
 def test_an_environment_with_hooks_resumes_under_its_wrappers():
     def make():
         return gymnasium.wrappers.TimeLimit(Hooked(9), 7)
@@ -271,6 +272,7 @@ def test_an_instance_that_was_changed_is_not_remade_in_silence():
         resume()
 
 
+@pytest.mark.slow
 def test_a_moved_folder_takes_its_paths_along_and_a_finished_run_learns_on():
     given = {"eval_freq": 32, "eval_log_path": "old/eval"}
     small(run_dir="old", tensorboard_log="old/tb").learn(96, stop_at(50), **given)
@@ -322,6 +324,7 @@ class Deck(Counter):
     ],
     ids=["hidden state", "vector", "wrapper over hooks", "refused actions"],
 )
+@pytest.mark.slow
 def test_a_resume_that_cannot_be_exact_says_so(make):
     small(make, run_dir="half").learn(96, stop_at(50))
     with pytest.warns(canter.CanterWarning, match="will differ from one that never stopped"):
@@ -364,6 +367,7 @@ class Halver(BaseCallback):
         self.rollouts = state["rollouts"]
 
 
+@pytest.mark.slow
 def test_the_users_objects_are_asked_for_and_a_callback_gets_its_state_back():
     options = {"policy_kwargs": {"features_extractor_class": Encoder}}
     small(run_dir="half", **options).learn(96, [Halver(), stop_at(50)])

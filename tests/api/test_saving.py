@@ -172,6 +172,7 @@ def test_an_encoder_is_asked_for_by_name(nested):
     assert loaded.predict_values(np.ones(4)) == model.predict_values(np.ones(4))
 
 
+@pytest.mark.slow
 def test_wrappers_and_optimisers_are_asked_for_only_when_needed():
     def rule(learning_rate):
         return optax.lion(learning_rate)

@@ -163,6 +163,7 @@ def test_only_a_central_critic_can_explain_a_reward_that_the_state_decides(centr
     assert canter.load("r").predict([1.0], agent="same")[0] in (0, 1)
 
 
+@pytest.mark.slow
 def test_frozen_scripted_and_loaded_policies_play_and_do_not_learn():
     expert, seen = small(lambda: Shifts(steady=True), "DQN", normalize=True).learn(16), []
     expert.save("expert")
@@ -184,6 +185,7 @@ def test_frozen_scripted_and_loaded_policies_play_and_do_not_learn():
         model.predict(rows, agent="early")
 
 
+@pytest.mark.slow
 def test_self_play_against_a_past_snapshot():
     model = small(
         tictactoe.env,
@@ -252,6 +254,7 @@ for mark in WITH_WORKERS:
     mark(test_asynchronous_workers_and_background_evaluation_take_turns_too)
 
 
+@pytest.mark.slow
 def test_callbacks_and_info_keys_go_by_agent():
     seen = []
     model = small(Shifts, info_keys={"t": "last"})

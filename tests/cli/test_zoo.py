@@ -46,6 +46,7 @@ def asked(*words):
 
 
 @pytest.mark.parametrize("algorithm", ["td3", "tqc"])
+@pytest.mark.slow
 def test_an_entry_trains_as_it_reads(canter, algorithm):
     Path("zoo.yml").write_text(ZOO)
     assert (

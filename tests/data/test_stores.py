@@ -57,6 +57,7 @@ def test_filler_steps_count_in_no_statistic_and_returns_span_chunks():
     assert normaliser.reward_scale == pytest.approx(1 / np.std([4, 3, 2, 5, 3.5, 2]))
 
 
+@pytest.mark.slow
 def test_many_slots_get_the_statistics_that_a_loop_over_them_gives(monkeypatch):
     def statistics():
         env = gymnasium.make_vec("CartPole-v1", 64)

@@ -105,7 +105,8 @@ def test_a_chunk_has_true_final_observations_and_both_kinds_of_end():
     assert not starts[:, 1].any() and len(set(starts[:, 0])) == len(starts)
 
 
-@pytest.mark.parametrize("algorithm", ["PPO", pytest.param("DQN", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
+@pytest.mark.slow
 def test_the_scan_does_what_single_steps_do(algorithm, monkeypatch):
     def run():
         rows, infos = [], []
@@ -303,6 +304,7 @@ def test_workers_and_stacked_frames_get_an_ordinary_environment(workers):
         ({"transition": lambda s, *_: s | {"more": 1.0}}, "other parts"),
     ],
 )
+@pytest.mark.slow
 def test_faults_are_named(change, message):
     with pytest.raises(CanterError, match=message):
         small(Walk(change | {"transition_info": lambda *_: {}})).learn(16)

@@ -124,6 +124,7 @@ def test_locals_describe_the_step():
         small(Counter).learn(16, shape)
 
 
+@pytest.mark.slow
 def test_means_in_the_log_survive_a_resume():
     def note(at, _):
         at["self"].logger.record_mean("step", at["self"].num_timesteps)
@@ -166,6 +167,7 @@ def test_a_subclass_of_eval_callback_may_change_its_environment():
     assert scorer.evaluations_length == [[2], [1]]
 
 
+@pytest.mark.slow
 def test_films_figures_and_arrays_reach_tensorboard_alone():
     from matplotlib.figure import Figure
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -31,6 +31,7 @@ def assert_acts(model, seen, wanted):
 
 
 @pytest.mark.parametrize("name", ENVS)
+@pytest.mark.slow
 def test_fixtures_act_as_sb3_did_and_learn_on(name):
     model = canter.load(FIXTURES / name, ENVS[name])
     assert (type(model).__name__, model.num_timesteps) == (name, 32)
