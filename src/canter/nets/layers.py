@@ -99,7 +99,7 @@ def _fused(x: Array, weight: Array) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(before_tanh: bool, x: Array, weight: Array) -> Array:
+def product(before_tanh: bool, x: Array, weight: Array) -> Array:
     """A few rows may be acted on in NumPy, where nothing fuses."""
     rows = x.shape[0]
     many = isinstance(rows, int) and rows * weight.shape[1] >= 2**15
@@ -109,7 +109,7 @@ def _product(before_tanh: bool, x: Array, weight: Array) -> Array:
 def _product_forward(before_tanh: bool, x: Array, weight: Array) -> tuple:
     """XLA keeps what a tanh gives. After a ReLU it would work the fused sum out again in each step
     of the gradient that reads it."""
-    return _fused(x, weight) if before_tanh else _product(False, x, weight), (x, weight)
+    return _fused(x, weight) if before_tanh else product(False, x, weight), (x, weight)
 
 
 def _product_backward(_: bool, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
@@ -124,7 +124,7 @@ def _product_backward(_: bool, saved: tuple[Array, Array], cotangent: Array) -> 
     return cotangent @ weight.T, apart(inputs.T) @ outputs
 
 
-_product.defvjp(_product_forward, _product_backward)
+product.defvjp(_product_forward, _product_backward)
 
 
 class Dense(eqx.Module):
@@ -135,7 +135,7 @@ class Dense(eqx.Module):
         self.weight, self.bias = init.affine(inputs, outputs, gain)
 
     def __call__(self, x: Array, before_tanh: bool = False) -> Array:
-        return _product(before_tanh, x, self.weight) + self.bias
+        return product(before_tanh, x, self.weight) + self.bias
 
 
 class LayerNorm(eqx.Module):

@@ -3,10 +3,11 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from canter.core.records import Arrays
-from canter.nets.layers import Initialiser
+from canter.nets.layers import Initialiser, product
 
 
 class Lstm(eqx.Module):
@@ -28,7 +29,7 @@ class Lstm(eqx.Module):
         L steps in front: step t starts from the given state where t is 0 or `restart[t]` is
         set, and from the step before it elsewhere.
         """
-        gates = x @ self.input_weight + self.bias
+        gates = product(False, x, self.input_weight) + self.bias
         if restart is None:
             return _gate(gates + hidden @ self.hidden_weight, cell)
         restart = jnp.asarray(restart).at[0].set(True)[..., None]
@@ -73,6 +74,14 @@ def _gate(gates: Array, cell: Array) -> tuple[Array, Array]:
     return jax.nn.sigmoid(leave) * jnp.tanh(cell), cell
 
 
+def _gate_in_one_pass(gates: Array, cell: Array) -> tuple[Array, Array]:
+    """`_gate`, by sigmoid(x) = (1 + tanh(x / 2)) / 2: quicker in a loop, unlike its gradient."""
+    scale = np.repeat(np.float32([0.5, 0.5, 1, 0.5]), cell.shape[-1])
+    enter, forget, new, leave = jnp.split(jnp.tanh(gates * scale) * scale + (1 - scale), 4, axis=-1)
+    cell = forget * cell + enter * new
+    return leave * jnp.tanh(cell), cell
+
+
 def _unroll_forward(
     weight: Array, gates: Array, hidden: Array, cell: Array, restart: Array
 ) -> tuple:
@@ -80,7 +89,7 @@ def _unroll_forward(
         gates, hidden, cell, restart = inputs
         hidden, cell = jnp.where(restart, hidden, state[0]), jnp.where(restart, cell, state[1])
         gates += hidden @ weight
-        after = _gate(gates, cell)
+        after = _gate_in_one_pass(gates, cell)
         return after, (after, gates)
 
     after: Arrays
