@@ -76,7 +76,7 @@ def _gate(gates: Array, cell: Array) -> tuple[Array, Array]:
 
 def _gate_in_one_pass(gates: Array, cell: Array) -> tuple[Array, Array]:
     """`_gate`, by sigmoid(x) = (1 + tanh(x / 2)) / 2: quicker in a loop, unlike its gradient."""
-    scale = np.repeat(np.float32([0.5, 0.5, 1, 0.5]), cell.shape[-1])
+    scale = np.repeat(np.array([0.5, 0.5, 1, 0.5], np.float32), cell.shape[-1])
     enter, forget, new, leave = jnp.split(jnp.tanh(gates * scale) * scale + (1 - scale), 4, axis=-1)
     cell = forget * cell + enter * new
     return leave * jnp.tanh(cell), cell
